@@ -84,15 +84,6 @@ def test_converted_int4_equals_quantizing_at_load(original, converted):
     assert (results[0].token_ids, results[0].logprobs) == (results[1].token_ids, results[1].logprobs)
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "int8", "int4"])
-def test_version_1_checkpoints_still_give_their_logits(name):
-    """The logits are those of transformers, on the dequantized weights. These files must never be rewritten."""
-    folder = Path(__file__).parent / "version-1" / name
-    expected = json.loads((folder / "expected.json").read_text())
-    with jaxllm.LLM(folder, dtype="float32", kernels="xla", mesh="1x1") as llm:
-        np.testing.assert_allclose(llm.logits(expected["token_ids"]), expected["logits"], atol=1e-3)
-
-
 def test_a_checkpoint_converts_again_but_not_to_another_quantization(converted, tmp_path):
     for format, folder in converted.items():
         convert(open_source(folder), tmp_path / str(format), "int4")

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxllm/kernels/native/src/*)
 
-.PHONY: demo install test lint reference
+.PHONY: demo install test lint reference proto
 
 demo: install
 	$(BIN)/python examples/demo.py $(MODEL)
@@ -21,6 +21,10 @@ lint: $(VENV)/.installed-dev
 
 reference: install
 	$(BIN)/python docs/reference.py
+
+proto: $(VENV)/.installed-dev
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=$(VENV) --pyi_out=$(VENV) --grpc_python_out=. jaxllm/serve/proto/inference.proto
+	mv $(VENV)/jaxllm/serve/proto/inference_pb2.py* jaxllm/api/rpc/
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

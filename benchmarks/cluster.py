@@ -11,8 +11,8 @@ import time
 import psutil
 
 from benchmarks.server import Server
-from jaxllm.serve.connection import Connection
-from jaxllm.serve.options import ClientOptions
+from jaxllm.api.rpc.connection import Connection
+from jaxllm.api.rpc.options import ClientOptions
 from jaxllm.serve.proto import inference_pb2 as pb
 
 

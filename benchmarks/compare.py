@@ -10,7 +10,7 @@ from benchmarks.chart import draw
 from benchmarks.models import FORMATS, MODELS, RANDOM
 from benchmarks.quality import compare_quality
 from benchmarks.speed import WORKS, compare_speed
-from jaxllm.host import usable_cores
+from jaxllm.base.host import usable_cores
 from jaxllm.kernels.native.library import chosen_path
 
 MB = 1e6

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 
 import jaxllm
 from benchmarks.random_model import random_model
-from jaxllm.capacity import format_size
+from jaxllm.base.options import Options
+from jaxllm.base.sizes import format_size
+from jaxllm.cli.measure import Workload, measure
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, LinearCase
-from jaxllm.measure import Workload, measure
 from jaxllm.models.config import ModelConfig
-from jaxllm.options import Options
 
 FULL = Workload(prompt_tokens=2048, output_tokens=128, concurrency=16)
 SMALL = Workload(prompt_tokens=4, output_tokens=4, concurrency=1, repeats=1)

@@ -13,7 +13,7 @@ import numpy as np
 import jaxllm
 from benchmarks.models import FORMATS, load, model_folder, weight_bytes
 from benchmarks.random_model import CACHE
-from jaxllm.host import usable_cores
+from jaxllm.base.host import usable_cores
 
 PASSAGE_TOKENS = 512
 

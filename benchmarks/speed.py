@@ -11,7 +11,7 @@ from benchmarks import llamacpp
 from benchmarks.gguf_files import gguf_file
 from benchmarks.models import FORMATS, load
 from benchmarks.pairs import Ratio, alternate, rate
-from jaxllm.host import usable_cores
+from jaxllm.base.host import usable_cores
 
 SETTINGS: dict[str, dict] = {  # of llama.cpp
     "plain": {},

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
+from jaxllm.base.options import Options
 from jaxllm.cli.main import cli
 from jaxllm.engine.sampling import Sampling
-from jaxllm.options import Options
 
 PAGE = Path(__file__).with_name("reference.md")
 SHARED = {

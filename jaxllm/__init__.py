@@ -1,18 +1,21 @@
 """Inference for Llama and BLOOM models in JAX. Importing it starts nothing, and does not import JAX."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from jaxllm.base import errors, options
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, Unavailable
+from jaxllm.base.version import VERSION
 from jaxllm.engine.outputs import Chunk, Completion, Score, Timing, Usage
 from jaxllm.engine.sampling import Sampling
-from jaxllm.errors import InvalidArgument, JaxllmError, Overloaded, Unavailable
 
 if TYPE_CHECKING:
-    from jaxllm.llm import LLM
-    from jaxllm.oneshot import generate, unload
-    from jaxllm.serve.client import Client
+    from jaxllm.api.client import Client
+    from jaxllm.api.llm import LLM
+    from jaxllm.api.oneshot import generate, unload
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "LLM",
     "Chunk",
@@ -30,13 +33,16 @@ __all__ = [
     "unload",
 ]
 
-_LAZY = {"LLM": "llm", "generate": "oneshot", "unload": "oneshot", "Client": "serve.client"}
+_LAZY = {"LLM": "llm", "generate": "oneshot", "unload": "oneshot", "Client": "client"}
+
+# `jaxllm.errors` and `jaxllm.options` are public names of these two.
+sys.modules.update({"jaxllm.errors": errors, "jaxllm.options": options})
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'jaxllm' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxllm.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"jaxllm.api.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from jaxllm.declare import check_names
+from jaxllm.api.llm import LLM
+from jaxllm.base.declare import check_names
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import DEFAULT_MODEL
+from jaxllm.base.progress import progress
 from jaxllm.engine.sampling import Sampling
-from jaxllm.errors import InvalidArgument
-from jaxllm.llm import LLM
-from jaxllm.options import DEFAULT_MODEL
-from jaxllm.progress import progress
 
 try:
     from lm_eval.api.model import TemplateLM

@@ -8,14 +8,15 @@ from typing import Any
 
 import click
 
-import jaxllm
+from jaxllm.api.client import Client
+from jaxllm.api.llm import LLM
+from jaxllm.api.rpc.options import ClientOptions, key_from_environment
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import Options
 from jaxllm.cli.flags import flags, given
 from jaxllm.engine.sampling import Sampling
-from jaxllm.errors import InvalidArgument
-from jaxllm.options import Options
 from jaxllm.serve.batch import run_jobs
 from jaxllm.serve.jobs import Results, read_jobs
-from jaxllm.serve.options import ClientOptions, key_from_environment
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def command(jobs_file: Path, results_file: Path, server: str | None, **values: A
     statuses: Counter[str] = Counter()
     with closing(Results(results_file)) as results:
         if pending := results.unanswered(jobs):
-            with jaxllm.Client(server, **key_from_environment() | remote) if server else jaxllm.LLM(**local) as model:
+            with Client(server, **key_from_environment() | remote) if server else LLM(**local) as model:
                 statuses = run_jobs(model, pending, results, defaults)
     earlier = len(jobs) - len(pending)
     log.info("%d jobs finished, %d failed, %d already had a result", statuses["finished"], statuses["failed"], earlier)

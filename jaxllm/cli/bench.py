@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-import jaxllm
-from jaxllm.capacity import format_size
+from jaxllm.api.llm import LLM
+from jaxllm.base.options import Options
+from jaxllm.base.sizes import format_size
 from jaxllm.cli.flags import flags, given, model_options
-from jaxllm.measure import PERCENTILES, Workload, measure
-from jaxllm.options import Options
+from jaxllm.cli.measure import PERCENTILES, Workload, measure
 
 
 @click.command()
@@ -21,7 +21,7 @@ from jaxllm.options import Options
 def command(positional: str | None, as_json: bool, **values: Any) -> None:
     """Measure prefill, decode and latency under load on this machine, with the prefix cache off."""
     options, work = model_options(values, positional), Workload(**given(Workload, values))
-    with jaxllm.LLM(**vars(replace(options, prefix_cache=False))) as llm:
+    with LLM(**vars(replace(options, prefix_cache=False))) as llm:
         result = measure(llm, options, work)
     click.echo(json.dumps(result, indent=2) if as_json else _report(result))
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-import jaxllm
+from jaxllm.api.llm import LLM
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import Options
 from jaxllm.cli.flags import flags, given
 from jaxllm.engine.sampling import Sampling
-from jaxllm.errors import InvalidArgument
-from jaxllm.options import Options
 
 
 @click.command()
@@ -23,7 +23,7 @@ def command(system: str | None, **values: Any) -> None:
     sampling = Sampling(**given(Sampling, values))
     opening = [{"role": "system", "content": system}] if system else []
     messages = opening
-    with jaxllm.LLM(**given(Options, values)) as llm:
+    with LLM(**given(Options, values)) as llm:
         llm.tokenize([*opening, {"role": "user", "content": "Hello"}])  # a model with no template fails now
         for line in _lines():
             if line == "/clear":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import BLOCK_BYTES
 from jaxllm.weights.locate import open_source
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.options import Options
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import Options
 
 
 def flags(declared: Any, skip: Collection[str] = ()) -> Callable[[Any], Any]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-import jaxllm
+from jaxllm.api.llm import LLM
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import Options
 from jaxllm.cli.flags import flags, given
 from jaxllm.cluster.join import ClusterOptions, find_cluster, join
 from jaxllm.engine.sampling import Sampling
-from jaxllm.errors import InvalidArgument
-from jaxllm.options import Options
 
 
 @click.command()
@@ -34,9 +34,9 @@ def command(prompt: str | None, prompt_flag: str | None, stats: bool, **values: 
     if cluster:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python cannot interrupt a wait for another process
     prints = cluster is None or join(cluster, options.mesh, heartbeat=30).process_id == 0
-    with jaxllm.LLM(**vars(options)) as llm:
+    with LLM(**vars(options)) as llm:
         if stats:
-            from jaxllm.stats import warm_up
+            from jaxllm.cli.stats import warm_up
 
             warm_up(llm, prompt)
         chunks, moments = [], [time.perf_counter()]
@@ -46,7 +46,7 @@ def command(prompt: str | None, prompt_flag: str | None, stats: bool, **values: 
             click.echo(chunk.text * prints, nl=False, color=True)  # or click would drop escape codes
         click.echo(nl=prints)
         if stats:
-            from jaxllm.stats import token_table
+            from jaxllm.cli.stats import token_table
 
             table = token_table(llm, options, chunks, moments)
             click.echo(table * prints, nl=prints, err=True)

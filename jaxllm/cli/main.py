@@ -4,20 +4,19 @@ import importlib
 import io
 import logging
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 
 import click
 
-import jaxllm.cli
-from jaxllm.errors import InvalidArgument, JaxllmError
+from jaxllm.base.errors import InvalidArgument, JaxllmError
+from jaxllm.base.version import VERSION
 
-_COMMANDS = sorted({module.name for module in pkgutil.iter_modules(jaxllm.cli.__path__)} - {"flags", "main"})
+_COMMANDS = ["batch", "bench", "chat", "convert", "generate", "launch", "plan", "serve", "status", "worker"]
 
 
 class _Commands(click.Group):
-    """Each module of this package defines a `command`, and is imported only when it is needed."""
+    """Each has a module that defines its `command`, and is imported only when it is needed."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS
@@ -27,7 +26,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(jaxllm.__version__)
+@click.version_option(VERSION)
 def cli() -> None:
     """Inference for Llama and BLOOM models in JAX."""
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import click
 
-from jaxllm.capacity import USABLE, Device, Placement, choose_mesh, format_size, parse_size, place, possible_shapes
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.options import Options
+from jaxllm.base.sizes import format_size, parse_size
 from jaxllm.cli.flags import flags, model_options
-from jaxllm.errors import InvalidArgument
-from jaxllm.footprint import float_format
-from jaxllm.mesh.shape import parse_mesh
-from jaxllm.models.hf_config import read_config
-from jaxllm.options import Options
-from jaxllm.weights.locate import open_source
+from jaxllm.planning.capacity import USABLE, Device, Placement, choose_mesh, place, possible_shapes
+from jaxllm.planning.footprint import float_format
+from jaxllm.runner.opening import open_model
 
 MAX_DEVICES = 1024
 _USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers sync_dtype revision"
@@ -51,9 +51,8 @@ def command(
         raise InvalidArgument(f"mesh {asked} needs {asked.size} devices, but there are {len(sizes)}; raise --devices")
     per_host = min(devices_per_host or (1 if platform == "cpu" else 8), len(sizes))
     devices = [Device(size, index // per_host, platform) for index, size in enumerate(sizes)]
-    source = open_source(options.model, options.revision)
-    config = read_config(source.file)
-    options = dataclasses.replace(options, quantize=options.quantize or source.quantize)
+    opened = open_model(options)
+    options, config = opened.options, opened.config
 
     shapes = [asked] if asked else possible_shapes(config, options, len(devices))
     placements = {shape: place(config, options, devices, shape) for shape in shapes}

@@ -5,13 +5,14 @@ from typing import Any, NoReturn
 
 import click
 
+from jaxllm.api.rpc.options import key_from_environment
+from jaxllm.base.errors import InvalidArgument, JaxllmError
+from jaxllm.base.options import Options, Serving
 from jaxllm.cli.flags import flags, given, model_options
 from jaxllm.cli.main import report
 from jaxllm.cluster.join import ClusterOptions, find_cluster, join
 from jaxllm.cluster.options import LeaderOptions, token_from_environment
-from jaxllm.errors import InvalidArgument, JaxllmError
-from jaxllm.options import Options, Serving
-from jaxllm.serve.options import ServerOptions, key_from_environment
+from jaxllm.serve.options import ServerOptions
 
 
 @click.command("serve")
@@ -22,8 +23,8 @@ from jaxllm.serve.options import ServerOptions, key_from_environment
 @flags(LeaderOptions)
 def command(positional: str | None, **values: Any) -> int:
     """Serve a model over gRPC and OpenAI-compatible HTTP."""
+    from jaxllm.runner.startup import start_engine
     from jaxllm.serve.server import serve
-    from jaxllm.startup import start_engine
 
     options = model_options(values, positional)
     server = ServerOptions(**key_from_environment() | given(ServerOptions, values))

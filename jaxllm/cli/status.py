@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.api.rpc.connection import Connection
+from jaxllm.api.rpc.options import DEFAULT_PORT, ClientOptions, key_from_environment
 from jaxllm.cli.flags import flags, given
-from jaxllm.serve.connection import Connection
-from jaxllm.serve.options import DEFAULT_PORT, ClientOptions, key_from_environment
-from jaxllm.serve.proto import inference_pb2 as pb
 
 
 @click.command("status")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.jsonfile import read_json
 from jaxllm.cluster.channel import Channel, encode
 from jaxllm.cluster.messages import Failed, Read, Result, SharedFolder
-from jaxllm.errors import InvalidArgument, JaxllmError, Unavailable
-from jaxllm.jsonfile import read_json
 from jaxllm.weights.checkpoint import MANIFEST, WEIGHTS
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.locate import open_folder

@@ -17,6 +17,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.options import Options, Serving
 from jaxllm.cluster.channel import Channel, encode
 from jaxllm.cluster.handshake import Listener, connect
 from jaxllm.cluster.join import Member
@@ -24,10 +26,8 @@ from jaxllm.cluster.messages import Failed, Heartbeat, Leaving
 from jaxllm.cluster.relay import COLLECT, failure, follow
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.step import Runner, Step
-from jaxllm.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.mesh.hosts import all_hosts
-from jaxllm.options import Options, Serving
-from jaxllm.startup import load_model, make_engine
+from jaxllm.runner.startup import load_model, make_engine
 
 log = logging.getLogger(__name__)
 

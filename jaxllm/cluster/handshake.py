@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 
-import jaxllm
+from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.version import VERSION
 from jaxllm.cluster.channel import MAX_BYTES, Channel
-from jaxllm.errors import InvalidArgument, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Listener:
 
 @functools.cache
 def _version() -> str:
-    return f"jaxllm {jaxllm.__version__} with jax {version('jax')}"
+    return f"jaxllm {VERSION} with jax {version('jax')}"
 
 
 def _shake_hands(connection: socket.socket, token: str, own_role: str, other_role: str) -> Channel:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
-import jaxllm
+from jaxllm.base.declare import check_fields, integer, option, real, refuse
+from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.version import VERSION
 from jaxllm.cluster.rollcall import connect, roll_call
-from jaxllm.declare import check_fields, integer, option, real, refuse
-from jaxllm.errors import InvalidArgument, Unavailable
 from jaxllm.mesh.hosts import all_hosts
-from jaxllm.mesh.shape import parse_mesh
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def join(
     if cluster.coordinator:
         host, port = split_address("coordinator", cluster.coordinator)
         bind = "127.0.0.1" if host == "localhost" else host if _is_loopback(host) else ""
-        facts = {"num_processes": cluster.num_processes, "jaxllm": jaxllm.__version__, "jaxlib": version("jaxlib")}
+        facts = {"num_processes": cluster.num_processes, "jaxllm": VERSION, "jaxlib": version("jaxlib")}
         if process == 0:
             log.info("waiting at %s for %d processes", cluster.coordinator, cluster.num_processes)
         facing = roll_call(host, port, bind, process, facts, cluster.join_timeout)

@@ -11,10 +11,10 @@ import threading
 import time
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import IO
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.host import physical_cores
 
 FAILURE_SECONDS = 5.0  # after one process fails, for the others to say why
 GRACE_SECONDS = 10.0  # after they are told to stop, before they are killed
@@ -94,11 +94,7 @@ def divide_cpus(count: int) -> list[set[int]]:
     """Whole cores for each process, shared if there are too few. The sets are empty where nothing can be pinned."""
     if not hasattr(os, "sched_getaffinity"):
         return [set()] * count
-    siblings: dict[str, set[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        siblings.setdefault(path.read_text() if path.exists() else str(cpu), set()).add(cpu)
-    cores = list(siblings.values())
+    cores = physical_cores()
     starts = [index * len(cores) // count for index in range(count + 1)]
     return [set().union(*cores[starts[i] : max(starts[i + 1], starts[i] + 1)]) for i in range(count)]
 

@@ -11,6 +11,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.options import Options, Serving
 from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.files import send_bytes, share, share_adapter
 from jaxllm.cluster.handshake import Listener
@@ -21,10 +23,9 @@ from jaxllm.cluster.remote import CLOSED, Loss, RemoteRunner
 from jaxllm.engine.engine import Engine, MeshLost
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.step import PAGE_SIZE
-from jaxllm.errors import InvalidArgument, Unavailable
-from jaxllm.options import Options, Serving
-from jaxllm.runner.sizing import check_context
-from jaxllm.startup import make_engine, open_model
+from jaxllm.planning.sizing import check_context
+from jaxllm.runner.opening import open_model, open_tokenizer
+from jaxllm.runner.startup import make_engine
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,8 @@ class Leader:
     def start(self) -> Engine:
         """Return once the first mesh has loaded."""
         options, leading = self._options, self._leading
-        source, self._config, tokenizer = open_model(options)
+        opened = open_model(options)
+        options, source, self._config, tokenizer = opened.options, opened.source, opened.config, open_tokenizer(opened)
         check_context(options, self._config)
         if options.adapter:
             self._shared["adapter"] = share_adapter(options.adapter)
@@ -70,7 +72,7 @@ class Leader:
             self._digest = version
         else:
             options = replace(options, revision=version)
-        self._options = replace(options, quantize=options.quantize or source.quantize)
+        self._options = options
 
         listener = Listener(leading.cluster_host, leading.cluster_port or 0, leading.cluster_token or "", self._answer)
         if not leading.cluster_token and not ipaddress.ip_address(listener.host).is_loopback:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxllm.capacity import Device, choose_mesh
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import Options
 from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.messages import Offer, Order
-from jaxllm.errors import InvalidArgument
 from jaxllm.models.config import ModelConfig
-from jaxllm.options import Options
+from jaxllm.planning.capacity import Device, choose_mesh
 
 # In heartbeats of the worker.
 SETTLE = 3  # before a new worker may interrupt a running mesh; each fault doubles it

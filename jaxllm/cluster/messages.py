@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.capacity import format_size
+from jaxllm.base.sizes import format_size
 from jaxllm.engine.step import Description, Limits
 
 MISSED_HEARTBEATS = 5  # in a row, after which a worker, its runner or its leader counts as lost

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from jaxllm.capacity import parse_size
+from jaxllm.base.declare import check_fields, integer, option, real, refuse
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.sizes import parse_size
 from jaxllm.cluster.join import split_address
-from jaxllm.declare import check_fields, integer, option, real, refuse
-from jaxllm.errors import InvalidArgument
 
 _TOKEN_HELP = "A secret that the leader and its workers share. By default, $JAXLLM_CLUSTER_TOKEN."
 

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 
+from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.cluster.channel import Channel, encode
 from jaxllm.cluster.messages import Collect, Failed, Result
 from jaxllm.engine.step import Runner, Step
-from jaxllm.errors import InvalidArgument, JaxllmError
 
 COLLECT = encode(Collect())
 

@@ -6,7 +6,7 @@ import socket
 import time
 from typing import Any
 
-from jaxllm.errors import InvalidArgument, Unavailable
+from jaxllm.base.errors import InvalidArgument, Unavailable
 
 _MAX_LINE = 1 << 16
 _HELLO_SECONDS = 5.0  # for a connection to say who it is

@@ -14,6 +14,9 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
+from jaxllm.base.errors import JaxllmError
+from jaxllm.base.host import host_memory
+from jaxllm.base.options import Options
 from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.files import open_pinned, open_shared
 from jaxllm.cluster.handshake import connect
@@ -22,15 +25,12 @@ from jaxllm.cluster.messages import Attach, Build, Failed, Hardware, Ready
 from jaxllm.cluster.options import WorkerOptions
 from jaxllm.cluster.relay import failure, follow
 from jaxllm.engine.step import Runner
-from jaxllm.errors import JaxllmError
-from jaxllm.host import host_memory
 from jaxllm.kernels.interface import Layout, Matrix
 from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.devices import find_devices
 from jaxllm.mesh.hosts import Hosts, all_hosts
-from jaxllm.models.hf_config import read_config
-from jaxllm.options import Options
 from jaxllm.runner.build import build_runner
+from jaxllm.runner.opening import open_model
 from jaxllm.weights.locate import source_in
 from jaxllm.weights.source import Source
 
@@ -149,4 +149,4 @@ def _build(worker: WorkerOptions, build: Build, leader: Callable[[], Channel]) -
 
     source, adapter = all_hosts().together(locate)
     options = replace(options, adapter=adapter, threads=worker.threads or options.threads)
-    return build_runner(options, source, read_config(source.file), True, build.devices, worker.memory)
+    return build_runner(open_model(options, source), True, build.devices, worker.memory)

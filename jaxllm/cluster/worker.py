@@ -20,13 +20,13 @@ from typing import Any, NoReturn
 
 import psutil
 
+from jaxllm.base.errors import Unavailable
 from jaxllm.cluster import runner
 from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.handshake import connect
 from jaxllm.cluster.launch import die_with_parent
 from jaxllm.cluster.messages import MISSED_HEARTBEATS, Hardware, Heartbeat, Leaving, Offer, Order
 from jaxllm.cluster.options import WorkerOptions
-from jaxllm.errors import Unavailable
 
 log = logging.getLogger(__name__)
 

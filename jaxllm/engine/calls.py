@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from jaxllm.base.errors import JaxllmError
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.request import Request
-from jaxllm.errors import JaxllmError
 
 
 def run_all(engine: Engine, requests: Sequence[Request]) -> list[list[Any]]:

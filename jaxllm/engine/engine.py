@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable
 from jaxllm.engine.batch import MicroBatch
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.step import PAGE_SIZE, Runner
 from jaxllm.engine.suspects import MAX_CRASHES
-from jaxllm.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.pages import pages_for
 from jaxllm.engine.request import Kind, Pinned, Request
 from jaxllm.engine.step import Output
-from jaxllm.errors import InvalidArgument
 from jaxllm.models.config import ModelConfig
 
 MAX_BACKWARD_TOKENS = 4096  # a backward pass is one step, and holds the input of every layer

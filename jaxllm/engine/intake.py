@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.declare import boolean, refuse
+from jaxllm.base.declare import boolean, refuse
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.request import Kind
 from jaxllm.engine.sampling import Sampling
-from jaxllm.errors import InvalidArgument
 from jaxllm.models.config import ModelConfig
 from jaxllm.text.stream import TextStream
 from jaxllm.text.tokenizer import Tokenizer

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.base.errors import JaxllmError
 from jaxllm.engine.pages import page_key, pages_for
 from jaxllm.engine.step import ADJUSTMENT, PAGE_SIZE, Output
-from jaxllm.errors import JaxllmError
 
 NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
 

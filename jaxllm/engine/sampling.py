@@ -1,10 +1,10 @@
 """The options of one request."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
-from jaxllm.declare import boolean, check_fields, integer, option, real, refuse
+from jaxllm.base.declare import boolean, check_fields, integer, option, real, refuse
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -90,3 +90,6 @@ class Sampling:
     def default_length(self) -> bool:
         """Whether `max_tokens` was left out."""
         return isinstance(self.max_tokens, _Default)
+
+
+SAMPLING_NAMES = tuple(field.name for field in fields(Sampling))

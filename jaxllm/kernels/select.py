@@ -5,8 +5,8 @@ import logging
 
 import jax
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.host import usable_cores
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.host import usable_cores
 from jaxllm.kernels.interface import Kernels
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.host import host_memory
-from jaxllm.mesh.shape import AXES, MeshShape, shapes_for
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.host import host_memory
+from jaxllm.base.mesh_shape import AXES, MeshShape, shapes_for
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxllm.errors import InvalidArgument, JaxllmError, Unavailable
-from jaxllm.mesh.shape import parse_mesh
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.mesh_shape import parse_mesh
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Hosts:
                 raise (InvalidArgument if failure[0] else Unavailable)(f"process {process} failed: {failure[1]}")
         return result
 
-    def agree(self, facts: Mapping[str, Any], way_out: str) -> None:
+    def check_same(self, facts: Mapping[str, Any], way_out: str) -> None:
         """Raise on every process, naming the first of `facts` that differs. A process that cannot tell says None."""
         everyone = self.gather(facts)
         for name in dict.fromkeys(name for theirs in everyone for name in theirs):

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxllm.base.mesh_shape import AXES, STAGE, TENSOR, MeshShape
 from jaxllm.mesh.hosts import Hosts, connecting
-from jaxllm.mesh.shape import AXES, STAGE, TENSOR, MeshShape
 
 _INT8_GROUP = 32
 _GATHER_BYTES = 1 << 17  # up to here one round of gathering beats the several of an all-reduce on CPUs

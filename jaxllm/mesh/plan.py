@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.mesh.shape import MeshShape
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.mesh_shape import MeshShape
 
 if TYPE_CHECKING:
     from jaxllm.models.config import ModelConfig

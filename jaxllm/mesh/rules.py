@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from jaxllm.mesh.shape import STAGE, TENSOR
+from jaxllm.base.mesh_shape import STAGE, TENSOR
 
 if TYPE_CHECKING:
     from jax.sharding import PartitionSpec

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.jsonfile import Settings
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import Settings
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.rope import read_rope
 

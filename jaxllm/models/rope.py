@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from jaxllm.jsonfile import Settings
+from jaxllm.base.jsonfile import Settings
 from jaxllm.models.config import Rope
 
 

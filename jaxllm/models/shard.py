@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxllm.base.mesh_shape import TENSOR
 from jaxllm.kernels.formats import FLOAT_BYTES
 from jaxllm.kernels.interface import Kernels, Matrix
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ALIGNMENT, ShardPlan
 from jaxllm.mesh.rules import RULES
-from jaxllm.mesh.shape import TENSOR
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,23 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
-from jaxllm.capacity import Device, choose_mesh
+from jaxllm.base.host import host_memory
+from jaxllm.base.mesh_shape import MeshShape, parse_mesh
+from jaxllm.base.options import Options
 from jaxllm.engine.step import PAGE_SIZE, Description
-from jaxllm.host import host_memory
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.devices import adopt_mesh, find_devices, free_memory, make_mesh
 from jaxllm.mesh.hosts import Hosts, all_hosts
 from jaxllm.mesh.links import Links, connect_links
 from jaxllm.mesh.plan import plan_shards
-from jaxllm.mesh.shape import MeshShape, parse_mesh
 from jaxllm.models.config import ModelConfig
-from jaxllm.options import Options
+from jaxllm.planning.capacity import Device, choose_mesh
+from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
 from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.facts import model_facts
 from jaxllm.runner.network import Network
-from jaxllm.runner.sizing import check_context, choose_limits, scratch_bytes
+from jaxllm.runner.opening import OpenedModel
 from jaxllm.weights.adapter import with_adapter
 from jaxllm.weights.layout import Params
 from jaxllm.weights.load import Loader
@@ -36,9 +37,7 @@ from jaxllm.weights.tensors import match_tensors
 
 
 def build_runner(
-    options: Options,
-    source: Source,
-    config: ModelConfig,
+    opened: OpenedModel,
     serving: bool,
     per_process: Sequence[int] | None = None,
     memory: int | None = None,
@@ -47,23 +46,24 @@ def build_runner(
 
     `per_process` is how many devices each gives to `options.mesh`. `memory` is the most bytes that this one may use.
     """
+    options, source, config = opened.options, opened.source, opened.config
     hosts = all_hosts(options.mesh)
     if hosts.count > 1:
         facts = hosts.together(lambda: model_facts(options, source, config))
-        hosts.agree(facts, "give every process the same model and options")
+        hosts.check_same(facts, "give every process the same model and options")
     check_context(options, config)
     if hosts.count == 1 or jax.default_backend() != "cpu":  # else only process 0 would gain, and wait for the rest
         _enable_compile_cache()
-    options, mesh = _place(options, source, config, hosts, per_process)
+    options, mesh = _place(options, config, hosts, per_process)
     network, params = hosts.together(lambda: load_network(options, source, config, mesh))
     shape, platform = network.plan.shape, network.links.platform
-    held = replace(options, kernels=network.kernels.name, quantize=options.quantize or source.quantize)
+    held = replace(options, kernels=network.kernels.name)
     scratch = 0 if platform == "cpu" else scratch_bytes(held, config, network.plan)
     room = min(hosts.gather(_kv_room(network, params, memory, scratch)))
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving)
     description = Description(str(shape), network.kernels.name, platform, held.quantize)
     if hosts.count > 1:
-        hosts.agree({"kernels": network.kernels.name}, "install jaxllm alike on every host, or use kernels='xla'")
+        hosts.check_same({"kernels": network.kernels.name}, "install jaxllm alike on every host, or use kernels='xla'")
         connect_links(mesh, hosts)
     runner = hosts.together(lambda: DeviceRunner(network, params, limits, description))
     if serving:
@@ -99,7 +99,7 @@ def _kv_room(network: Network, params: Params, memory: int | None, scratch: int)
 
 
 def _place(
-    options: Options, source: Source, config: ModelConfig, hosts: Hosts, per_process: Sequence[int] | None
+    options: Options, config: ModelConfig, hosts: Hosts, per_process: Sequence[int] | None
 ) -> tuple[Options, Mesh]:
     if options.mesh is None:
         stages = len(options.stage_layers or "1")
@@ -111,7 +111,7 @@ def _place(
         else:
             sizes = [free_memory(Mesh(np.array([device]), ("device",))) for device in local]
         devices = [Device(size, host, platform) for host, own in enumerate(hosts.gather(sizes)) for size in own]
-        placement = choose_mesh(config, replace(options, quantize=options.quantize or source.quantize), devices)
+        placement = choose_mesh(config, options, devices)
         options = replace(options, mesh=str(placement.shape), stage_layers=placement.stage_layers)
     if not isinstance(options.mesh, str):
         return options, adopt_mesh(options.mesh)

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.base.progress import progress
 from jaxllm.engine.forward import width_at
 from jaxllm.engine.step import SAMPLE, Description, Limits, Output, Step
 from jaxllm.mesh.hosts import compiler_options
-from jaxllm.progress import progress
 from jaxllm.runner.gradient import trace_backward
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, buckets

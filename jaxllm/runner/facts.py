@@ -7,10 +7,10 @@ from importlib.metadata import version
 
 import numpy as np
 
-import jaxllm
+from jaxllm.base.options import Options
+from jaxllm.base.version import VERSION
 from jaxllm.kernels.formats import Quantized
 from jaxllm.models.config import ModelConfig
-from jaxllm.options import Options
 from jaxllm.weights.adapter import with_adapter
 from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Slice, Source
@@ -20,9 +20,8 @@ _LOCAL = {"model", "revision", "tokenizer", "chat_template", "adapter", "threads
 
 def model_facts(options: Options, source: Source, config: ModelConfig) -> dict[str, str | None]:
     settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-    settings["quantize"] = options.quantize or source.quantize
     return {
-        "jaxllm": jaxllm.__version__,
+        "jaxllm": VERSION,
         "jaxlib": version("jaxlib"),
         **{name: str(value) for name, value in settings.items() if name not in _LOCAL},
         **{f"the model's {name}": _brief(value) for name, value in vars(config).items()},

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.kernels.xla import rotate
-from jaxllm.mesh.shape import AXES, STAGE
 from jaxllm.runner.dense import DifferentiableKernels, attention
 from jaxllm.runner.network import Network
 from jaxllm.runner.program import own_settings, specs_of, trace

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxllm.base.mesh_shape import STAGE
 from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ShardPlan
-from jaxllm.mesh.shape import STAGE
 from jaxllm.models.layers import Decoder
 from jaxllm.models.rope import alibi_slopes
 from jaxllm.models.shard import Shard

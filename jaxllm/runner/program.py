@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxllm.base.mesh_shape import STAGE
 from jaxllm.engine.step import ADJUSTMENT, ROW, Limits, Output
 from jaxllm.kernels.interface import SMALL_STEP, Batch
-from jaxllm.mesh.shape import STAGE
 from jaxllm.models.layers import Decoder
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, columns

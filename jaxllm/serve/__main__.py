@@ -1,5 +1,7 @@
+"""`python -m jaxllm.serve` is another spelling of `python -m jaxllm serve`."""
+
+import runpy
 import sys
 
-from jaxllm.cli.main import main
-
-main(["serve", *sys.argv[1:]])
+sys.argv.insert(1, "serve")
+runpy.run_module("jaxllm", run_name="__main__")

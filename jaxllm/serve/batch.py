@@ -11,13 +11,14 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+from jaxllm.api.prompts import samplings, split_conversations, split_prompts
+from jaxllm.api.rpc.outcomes import Unauthenticated
+from jaxllm.base.errors import InvalidArgument, Overloaded
+from jaxllm.base.progress import progress
 from jaxllm.engine.outputs import Completion
-from jaxllm.errors import InvalidArgument, Overloaded
-from jaxllm.progress import progress
-from jaxllm.prompts import samplings, split_conversations, split_prompts
+from jaxllm.engine.sampling import SAMPLING_NAMES
 from jaxllm.serve.jobs import Job, Results
-from jaxllm.serve.jsonbody import SAMPLING_NAMES, check_supported, set_fields
-from jaxllm.serve.outcomes import Unauthenticated
+from jaxllm.serve.jsonbody import check_supported, set_fields
 
 log = logging.getLogger(__name__)
 

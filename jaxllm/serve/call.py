@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from jaxllm.base.errors import JaxllmError
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage, join_chunks
 from jaxllm.engine.request import Request
-from jaxllm.errors import JaxllmError
 
 # A message costs far more than the token in it, and the engine shares the interpreter with those who send them.
 _PAUSE_PER_STREAM = 0.004

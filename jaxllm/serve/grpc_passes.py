@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
+from jaxllm.api.methods import SESSION_IDLE_TIMEOUT, SESSION_TIMEOUT, session_seconds
+from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.api.rpc import wire_arrays
+from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES
+from jaxllm.api.rpc.outcomes import TooLarge, outcome_of
+from jaxllm.base.errors import Aborted, InvalidArgument, Overloaded
 from jaxllm.engine.forward import Pass
 from jaxllm.engine.request import Pinned
-from jaxllm.errors import Aborted, InvalidArgument, Overloaded
-from jaxllm.methods import SESSION_IDLE_TIMEOUT, SESSION_TIMEOUT, session_seconds
 from jaxllm.models.config import ModelConfig
-from jaxllm.serve import wire_arrays
 from jaxllm.serve.call import Call
-from jaxllm.serve.options import MAX_MESSAGE_BYTES
-from jaxllm.serve.outcomes import TooLarge, outcome_of
-from jaxllm.serve.proto import inference_pb2 as pb
 
 _MAX_REPLY_BYTES = MAX_MESSAGE_BYTES - 2**16  # of the arrays alone
 

@@ -13,18 +13,20 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.api.rpc import wire
+from jaxllm.api.rpc.connection import INFERENCE
+from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES
+from jaxllm.api.rpc.outcomes import CallerLeft, check_size, outcome_of
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import SCORING, Intake
 from jaxllm.engine.outputs import to_score
-from jaxllm.errors import InvalidArgument, JaxllmError, Unavailable
-from jaxllm.serve import grpc_passes, wire
+from jaxllm.serve import grpc_passes
 from jaxllm.serve.call import Call
-from jaxllm.serve.options import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, ServerOptions
-from jaxllm.serve.outcomes import CallerLeft, check_size, outcome_of
-from jaxllm.serve.proto import inference_pb2 as pb
+from jaxllm.serve.options import ServerOptions
 from jaxllm.serve.service import Service
 
-_INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"]
 _CARRY_ARRAYS = ("Forward", "Backward", "Session")
 _SETTINGS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port without a word
@@ -143,11 +145,11 @@ class GrpcServer:
     def __init__(self, service: Service, host: str, options: ServerOptions) -> None:
         self._server = server = grpc.aio.server(options=[*_SETTINGS.items()])
         inference = Inference(service)
-        handlers = {rpc.name: _handler(service, rpc, getattr(inference, rpc.name)) for rpc in _INFERENCE.methods}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_INFERENCE.full_name, handlers)])
+        handlers = {rpc.name: _handler(service, rpc, getattr(inference, rpc.name)) for rpc in INFERENCE.methods}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(INFERENCE.full_name, handlers)])
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        names = (_INFERENCE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        names = (INFERENCE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, server)
         address = f"{host}:{options.port}"
         try:
@@ -166,7 +168,7 @@ class GrpcServer:
 
     async def report(self, serving: bool) -> None:
         status = health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING
-        for name in (health.OVERALL_HEALTH, _INFERENCE.full_name):
+        for name in (health.OVERALL_HEALTH, INFERENCE.full_name):
             await self._health.set(name, status)
 
     async def stop(self, grace: float) -> None:

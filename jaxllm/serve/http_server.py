@@ -17,12 +17,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from jaxllm.errors import JaxllmError
+from jaxllm.api.rpc.outcomes import CallerLeft, check_size, outcome_of
+from jaxllm.base.errors import JaxllmError
 from jaxllm.serve.call import Call
 from jaxllm.serve.openai_reply import Reply, event
 from jaxllm.serve.openai_request import OpenAIRequest, check_model, read_request
 from jaxllm.serve.options import ServerOptions
-from jaxllm.serve.outcomes import CallerLeft, check_size, outcome_of
 from jaxllm.serve.service import Service
 
 _STREAM_HEADERS = [

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.jsonfile import read_bytes
-from jaxllm.serve.jsonbody import parse_object
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import parse_object, read_bytes
 
 _RESULT_START = b'{"line": '
 _BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers end a line at these

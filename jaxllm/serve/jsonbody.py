@@ -1,17 +1,13 @@
 """Reads JSON that a caller wrote: an HTTP body, a field of a gRPC request, or a line of a jobs file."""
 
 import difflib
-import json
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from typing import Any
 
-from jaxllm.declare import refuse
-from jaxllm.engine.sampling import Sampling
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.sampling import SAMPLING_NAMES
 
-SAMPLING_NAMES = tuple(field.name for field in fields(Sampling))
 _MAX_FIELDS = 256
 
 # Fields of OpenAI's API, and of other servers, that would change the result. Each has the values that do not.
@@ -33,18 +29,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
 }
-
-
-def parse_object(text: str | bytes, name: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InvalidArgument(f"{name} is not valid JSON: {error.msg} (character {error.pos + 1})") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise refuse(name, "a JSON object", value)
-    return value
 
 
 def set_fields(values: Mapping[str, Any]) -> dict[str, Any]:

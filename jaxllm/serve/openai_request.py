@@ -4,14 +4,15 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
-from jaxllm.declare import boolean, integer, refuse
+from jaxllm.api.prompts import samplings, split_prompts
+from jaxllm.api.rpc.outcomes import NotFound
+from jaxllm.base.declare import boolean, integer, refuse
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import parse_object
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import Intake, is_chat
-from jaxllm.engine.sampling import MAX_LOGPROBS
-from jaxllm.errors import InvalidArgument
-from jaxllm.prompts import samplings, split_prompts
-from jaxllm.serve.jsonbody import SAMPLING_NAMES, check_supported, parse_object, set_fields
-from jaxllm.serve.outcomes import NotFound
+from jaxllm.engine.sampling import MAX_LOGPROBS, SAMPLING_NAMES
+from jaxllm.serve.jsonbody import check_supported, set_fields
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n

@@ -15,10 +15,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn, Protocol, TypeVar
 
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.jsonfile import read_bytes
+from jaxllm.base.options import public_name
 from jaxllm.engine.engine import Engine
-from jaxllm.errors import InvalidArgument, JaxllmError, Unavailable
-from jaxllm.jsonfile import read_bytes
-from jaxllm.options import public_name
 from jaxllm.serve.call import call_from_thread
 from jaxllm.serve.grpc_server import GrpcServer
 from jaxllm.serve.http_server import HttpServer

@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-import jaxllm
+from jaxllm.api.rpc.outcomes import CallerLeft, Unauthenticated, outcome_of
+from jaxllm.base.errors import JaxllmError, Unavailable
+from jaxllm.base.version import VERSION
 from jaxllm.engine.engine import Engine
-from jaxllm.errors import JaxllmError, Unavailable
 from jaxllm.serve.call import Call, Waker
 from jaxllm.serve.metrics import Metrics
-from jaxllm.serve.outcomes import CallerLeft, Unauthenticated, outcome_of
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Service:
 
     def status(self) -> dict[str, Any]:
         """The fields of StatusResponse. The metrics read them too."""
-        status: dict[str, Any] = {"state": self.state, "model": self.model, "version": jaxllm.__version__}
+        status: dict[str, Any] = {"state": self.state, "model": self.model, "version": VERSION}
         status |= {"uptime_seconds": int(time.time() - self.started), "workers": self._workers()}
         if self.engine:
             runner = self.engine.runner

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from jaxllm.jsonfile import Settings
+from jaxllm.base.jsonfile import Settings
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.jsonfile import Settings, read_text
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import Settings, read_text
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _CUT = "JAXLLM_CONTINUES_HERE "  # the space shows whether the template trims a message

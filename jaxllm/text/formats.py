@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.jsonfile import Settings, read_bytes, read_json, read_text
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import Settings, read_bytes, read_json, read_text
 from jaxllm.text.added_tokens import add_tokens
 
 log = logging.getLogger(__name__)

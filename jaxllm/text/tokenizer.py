@@ -7,8 +7,8 @@ from typing import Any
 
 import tokenizers
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.jsonfile import Settings
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import Settings
 from jaxllm.text.chat import ChatTemplate, find_templates
 from jaxllm.text.formats import read_backend
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.jsonfile import Settings
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import Settings
 from jaxllm.kernels.formats import Quantized
 from jaxllm.models.config import ModelConfig
 from jaxllm.weights.locate import open_folder

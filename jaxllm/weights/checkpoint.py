@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.jsonfile import read_json
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import read_json
 from jaxllm.kernels.formats import BLOCK_BYTES, FLOAT_BYTES, GROUP, Quantized
 from jaxllm.weights.folder import Folder
 from jaxllm.weights.source import Slice, TensorInfo

@@ -15,10 +15,10 @@ import orbax.checkpoint as ocp
 import tensorstore
 from filelock import FileLock, Timeout
 
-from jaxllm.errors import InvalidArgument, JaxllmError
+from jaxllm.base.errors import InvalidArgument, JaxllmError
+from jaxllm.base.progress import progress
 from jaxllm.kernels.formats import BLOCK_BYTES, FLOAT_BYTES, Quantized, quantized_format
 from jaxllm.models.hf_config import read_config
-from jaxllm.progress import progress
 from jaxllm.weights.checkpoint import FORMAT_VERSION, MANIFEST, UNFINISHED, WEIGHTS, Layout, tensorstore_reason
 from jaxllm.weights.quantize import quantize as quantize_rows
 from jaxllm.weights.source import Slice, Source, TensorInfo

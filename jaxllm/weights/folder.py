@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from jaxllm.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 
 LFS_POINTER = b"version https://git-lfs"
 

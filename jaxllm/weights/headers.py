@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import FLOAT_BYTES
 from jaxllm.weights.folder import LFS_POINTER, Folder
 

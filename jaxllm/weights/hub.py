@@ -17,7 +17,7 @@ from urllib.parse import quote
 import httpx
 from huggingface_hub import constants, get_token
 
-from jaxllm.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.weights.folder import is_inside
 from jaxllm.weights.mirror import Interrupted, Mirror, retry
 

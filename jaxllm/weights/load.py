@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.host import usable_cores
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.host import usable_cores
+from jaxllm.base.progress import progress
 from jaxllm.kernels.formats import BLOCK_BYTES, GROUP, Quantized, quantized_format
 from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.plan import ShardPlan, Split
 from jaxllm.models.layers import Decoder, Rows
-from jaxllm.progress import progress
 from jaxllm.weights.layout import Params, abstract_params, column_split, stack_of
 from jaxllm.weights.quantize import quantize
 from jaxllm.weights.source import Slice, Source

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.weights.checkpoint import MANIFEST, UNFINISHED, Checkpoint
 from jaxllm.weights.folder import Folder
 from jaxllm.weights.headers import gguf_error

@@ -16,8 +16,8 @@ from typing import BinaryIO, TypeVar
 
 from filelock import FileLock, Timeout
 
-from jaxllm.errors import Unavailable
-from jaxllm.progress import progress
+from jaxllm.base.errors import Unavailable
+from jaxllm.base.progress import progress
 from jaxllm.weights.folder import Folder
 
 RETRY_DELAYS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds, between attempts that bring nothing new

@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.jsonfile import read_json
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.jsonfile import read_json
 from jaxllm.kernels.formats import FLOAT_BYTES
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.headers import Entry, gguf_error, safetensors_entries, torch_bytes, torch_entries

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import BLOCK_BYTES, GROUP, Quantized, zero_point
 from jaxllm.kernels.native import library
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.arrays import to_host
-from jaxllm.declare import refuse
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.arrays import to_host
+from jaxllm.base.declare import refuse
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import Quantized
 from jaxllm.kernels.interface import Matrix
 from jaxllm.weights.layout import Params

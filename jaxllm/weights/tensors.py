@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.mesh_shape import MeshShape
 from jaxllm.kernels.formats import Quantized
 from jaxllm.mesh.plan import plan_shards
-from jaxllm.mesh.shape import MeshShape
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.layers import Decoder
 from jaxllm.models.registry import build_model

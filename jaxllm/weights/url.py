@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import tensorstore
 from huggingface_hub import constants
 
-from jaxllm.errors import InvalidArgument, Unavailable
-from jaxllm.progress import progress
+from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.progress import progress
 from jaxllm.weights.checkpoint import MANIFEST, tensorstore_reason
 from jaxllm.weights.folder import Folder
 

@@ -8,12 +8,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.cluster import handshake
 from jaxllm.cluster.channel import encode
 from jaxllm.cluster.handshake import Listener, connect
 from jaxllm.cluster.messages import Collect, Order, Result
 from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE, Output, Step
-from jaxllm.errors import InvalidArgument, Unavailable
 
 STEP = Step(
     tokens=np.array([5, -1, 7], np.int32),

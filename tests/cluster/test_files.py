@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from jaxllm.base.errors import Unavailable
 from jaxllm.cluster.files import open_pinned, open_shared, send_bytes, share, share_adapter
 from jaxllm.cluster.handshake import Listener, connect
 from jaxllm.cluster.messages import Failed, Read
-from jaxllm.errors import Unavailable
 from jaxllm.weights.locate import open_source, source_in
 from jaxllm.weights.source import Slice
 from tests.weights.conftest import server  # noqa: F401

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.cluster.join import ClusterOptions, find_cluster
 from jaxllm.cluster.launch import free_port
 from jaxllm.cluster.rollcall import connect, roll_call
-from jaxllm.errors import InvalidArgument, JaxllmError, Unavailable
 
 HOST = "127.0.0.1"
 SLURM = {

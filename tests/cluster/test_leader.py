@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.options import Options, Serving
 from jaxllm.cluster.handshake import connect
 from jaxllm.cluster.launch import free_port
 from jaxllm.cluster.leader import Leader
@@ -17,8 +19,6 @@ from jaxllm.cluster.remote import Loss
 from jaxllm.engine.calls import run_all
 from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.step import Limits
-from jaxllm.errors import InvalidArgument, Unavailable
-from jaxllm.options import Options, Serving
 from tests.engine.paper_runner import PaperRunner
 from tests.serve.servers import until
 

@@ -2,11 +2,11 @@ import time
 
 import pytest
 
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import Options
 from jaxllm.cluster.members import Member, make_plan
 from jaxllm.cluster.messages import Hardware, Offer
-from jaxllm.errors import InvalidArgument
 from jaxllm.models.hf_config import read_config
-from jaxllm.options import Options
 
 GB = 10**9
 

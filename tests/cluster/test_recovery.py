@@ -10,9 +10,9 @@ from click.testing import CliRunner
 
 import jaxllm
 from benchmarks.cluster import Cluster, Streams, until, workload
+from jaxllm.base.errors import Aborted
+from jaxllm.base.jsonfile import read_json
 from jaxllm.cli import status as status_command
-from jaxllm.errors import Aborted
-from jaxllm.jsonfile import read_json
 from tests.serve.servers import health
 
 FLAGS = ("model", "--dtype=float32", "--max-step-tokens=4", "--min-workers=2", "--recovery-timeout=2")

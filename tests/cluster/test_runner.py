@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from jaxllm.base.errors import Unavailable
 from jaxllm.cluster.launch import free_port
 from jaxllm.cluster.relay import failure
 from jaxllm.cluster.rollcall import roll_call
 from jaxllm.cluster.runner import _blame, _time_limit
-from jaxllm.errors import Unavailable
 from jaxllm.mesh import hosts
 
 

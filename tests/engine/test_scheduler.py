@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from jaxllm import Overloaded, Sampling, Unavailable
+from jaxllm.base.errors import Aborted
 from jaxllm.engine.calls import run_all
 from jaxllm.engine.forward import Forward
 from jaxllm.engine.outputs import join_chunks
 from jaxllm.engine.queue import MAX_OVERTAKES
 from jaxllm.engine.request import Pinned
 from jaxllm.engine.step import Output
-from jaxllm.errors import Aborted
 from tests.engine.paper_runner import VOCAB, digest, paper_engine
 
 

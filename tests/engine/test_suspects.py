@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from jaxllm.base.errors import JaxllmError, Unavailable
 from jaxllm.engine.engine import MeshLost
 from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.suspects import MAX_CRASHES
-from jaxllm.errors import JaxllmError, Unavailable
 from tests.engine.paper_runner import PaperRunner, paper_engine
 
 PROMPTS = [[1 + index] * (5 + 9 * index) for index in range(6)]

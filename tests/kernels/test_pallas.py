@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.pallas import attention, check, kernels, prompt
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, LinearCase
 from jaxllm.kernels.pallas.kernels import PallasKernels

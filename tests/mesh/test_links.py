@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
+from jaxllm.base.mesh_shape import AXES, MeshShape
 from jaxllm.mesh.devices import make_mesh
 from jaxllm.mesh.links import Links
-from jaxllm.mesh.shape import AXES, MeshShape
 
 SHAPE = MeshShape(2, 2)
 X = np.random.default_rng(0).standard_normal((4, 3, 256)).astype(np.float32)  # [device, tokens, width]

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from jaxllm import InvalidArgument
+from jaxllm.base.mesh_shape import MeshShape, parse_mesh
 from jaxllm.mesh.plan import plan_shards
-from jaxllm.mesh.shape import MeshShape, parse_mesh
 
 SMOLLM = {"hidden_size": 576, "embedding_size": 576, "intermediate_size": 1536, "vocab_size": 49152, "head_dim": 64}
 SMOLLM |= {"num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 30, "gated_mlp": True}

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.models.hf_config import read_config
 from jaxllm.models.rope import alibi_slopes
 

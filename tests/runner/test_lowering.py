@@ -10,13 +10,13 @@ import pytest
 from click.testing import CliRunner
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from jaxllm.base.mesh_shape import AXES, TENSOR, parse_mesh
 from jaxllm.cli.plan import command as plan_command
 from jaxllm.engine.step import PAGE_SIZE, Limits
 from jaxllm.kernels.formats import quantized_format
 from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import plan_shards
-from jaxllm.mesh.shape import AXES, TENSOR, parse_mesh
 from jaxllm.models.registry import build_model
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, buckets

@@ -24,10 +24,12 @@ def counted(prompt_length, count):
 class CountingRunner:
     description = Description("1x1", "counting", "cpu", None)
 
-    def __init__(self, options, source, config, serving):
+    def __init__(self, opened, serving):
         while os.path.exists(os.environ.get("LOAD_WHILE_EXISTS", "")):
             time.sleep(0.01)
-        self.limits = Limits(pages=2**16, max_context=2**19, max_running=options.max_running or 8, max_step_tokens=256)
+        self.limits = Limits(
+            pages=2**16, max_context=2**19, max_running=opened.options.max_running or 8, max_step_tokens=256
+        )
         self.steps = deque()
 
     def submit(self, step):

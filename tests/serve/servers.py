@@ -10,8 +10,8 @@ import httpx
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from benchmarks.server import Server
-from jaxllm.serve.connection import Connection
-from jaxllm.serve.options import ClientOptions
+from jaxllm.api.rpc.connection import Connection
+from jaxllm.api.rpc.options import ClientOptions
 from jaxllm.serve.proto import inference_pb2 as pb
 
 ROOT = Path(__file__).parents[2]

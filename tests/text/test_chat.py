@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 
 TEMPLATE = """{{ bos_token }}
 {% set state = namespace(turns=0) %}

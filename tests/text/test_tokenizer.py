@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 import sentencepiece
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.text.tokenizer import load_tokenizer
 
 LFS = "version https://git-lfs.github.com/spec/v1\n"

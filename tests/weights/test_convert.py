@@ -15,8 +15,8 @@ from filelock import FileLock
 from safetensors.numpy import load_file
 
 import jaxllm
+from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.cli.main import main
-from jaxllm.errors import InvalidArgument, Unavailable
 from jaxllm.weights import convert as converter
 from jaxllm.weights.convert import convert
 from jaxllm.weights.locate import open_source

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, scan_cache_dir, try_to_load_from_cache
 
-from jaxllm.errors import InvalidArgument, Unavailable
+from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.weights.hub import Hub
 from jaxllm.weights.locate import open_folder, open_source
 from jaxllm.weights.source import Slice

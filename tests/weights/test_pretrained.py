@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.weights import pretrained
 from jaxllm.weights.locate import open_source
 from jaxllm.weights.source import Slice

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import BLOCK_BYTES, Quantized, matrix_bytes
 from jaxllm.kernels.native import library
 from jaxllm.weights.quantize import dequantize, quantize

@@ -16,7 +16,7 @@ HOST = """
 import sys
 import jax, numpy as np
 from jaxllm.models.hf_config import read_config
-from jaxllm.options import Options
+from jaxllm.base.options import Options
 from jaxllm.runner.build import load_network
 from jaxllm.weights.locate import open_source
 

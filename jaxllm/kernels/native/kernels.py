@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import FLOAT_BYTES, GROUP, Quantized, matrix_bytes
 from jaxllm.kernels.interface import Batch, Layout, Matrix
 from jaxllm.kernels.native import library

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from jaxllm.errors import InvalidArgument
-from jaxllm.host import usable_cores
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.host import usable_cores
 from jaxllm.kernels.formats import BLOCK_BYTES
 
 FORMATS = ("float32", "bfloat16", "float16", "int8", "int4")  # in the order of kernels.h

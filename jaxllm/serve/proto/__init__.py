@@ -1,1 +1,1 @@
-"""The gRPC contract, and the code that `make proto` generates from it."""
+"""The gRPC contract, and modules for users' own clients. `make proto` generates the code."""

@@ -1,0 +1,178 @@
+"""LLM: a loaded model."""
+
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxllm.api.lockstep import Lockstep, collective, collective_call
+from jaxllm.api.methods import Methods, Samplings, TemplateKwargs
+from jaxllm.api.prompts import samplings, split_prompts
+from jaxllm.base.declare import check_names
+from jaxllm.base.options import DEFAULT_MODEL, Options
+from jaxllm.engine.calls import run_all, run_streaming
+from jaxllm.engine.engine import Engine
+from jaxllm.engine.forward import Pass
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.intake import SCORING, Messages, Prompt
+from jaxllm.engine.outputs import Chunk, Score, join_chunks, to_score
+from jaxllm.engine.request import Kind, Pinned
+from jaxllm.engine.sampling import Sampling
+from jaxllm.mesh.hosts import all_hosts
+from jaxllm.models.config import ModelConfig
+from jaxllm.runner.startup import load_model, start_engine
+
+if TYPE_CHECKING:
+    import jax
+    from jax.sharding import Mesh
+
+
+class LLM(Methods):
+    """A model on a mesh of devices. Calls from several threads are safe, and share steps.
+
+    Where the mesh spans several processes, all of them make the same calls, one at a time.
+
+    `options` are the fields of `jaxllm.options.Options`.
+    """
+
+    __signature__ = inspect.signature(Options).replace(return_annotation=inspect.Signature.empty)
+
+    def __init__(self, model: str | os.PathLike = DEFAULT_MODEL, **options: Any) -> None:
+        self._engine = _start(model, options)
+        self._close = weakref.finalize(self, self._engine.close)  # also at exit, before JAX is torn down
+
+    def close(self) -> None:
+        """Free the devices. Calls that are still running raise Unavailable."""
+        self._close()
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._engine.intake.config
+
+    @property
+    def mesh(self) -> "Mesh":
+        return self._runner.network.mesh
+
+    @property
+    def partition_specs(self) -> dict[str, Any]:
+        """The PartitionSpec of each parameter, by its dotted path in the model."""
+        from jaxllm.mesh.rules import partition_spec
+
+        return {path: partition_spec(*d.axes) for path, d in self._runner.network.model.declarations().items()}
+
+    @property
+    def _runner(self) -> Any:
+        return self._engine.runner
+
+    @collective
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        *,
+        sampling: Sampling | None = None,
+        template_kwargs: TemplateKwargs = None,
+        **options: Any,
+    ) -> Iterator[Chunk]:
+        """Yield a completion in pieces. Closing the iterator cancels the request."""
+        request = self._engine.intake.generation(prompt, samplings(1, sampling, options)[0], template_kwargs)
+
+        def chunks() -> Iterator[Chunk]:  # holds self, so the model outlives a temporary LLM
+            yield from run_streaming(self._engine, request)
+
+        return chunks()
+
+    def tokenize(self, text: str | Messages, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a text, or of a conversation as `chat` would send it."""
+        return self._engine.intake.tokenize(text, add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._engine.intake.detokenize(token_ids)
+
+    @collective
+    def score(self, prompt: Prompt | Sequence[Prompt]) -> Any:
+        """A Score with the log-probability of each token given those before it. A list of prompts gives a list."""
+        prompts, many = split_prompts(prompt)
+        scores = [to_score(completion) for completion in self._complete(prompts, True, SCORING, {}, None)]
+        return scores if many else scores[0]
+
+    @collective
+    def differentiable(self) -> tuple[Callable[[Any, Any], "jax.Array"], Any]:
+        """`apply` and `params`, where `apply(params, embeddings [batch, tokens, width])` gives float32 logits.
+
+        It is pure, and works under `jax.jit` and `jax.grad`. The weights are frozen: only embeddings get a gradient.
+        """
+        from jaxllm.runner.gradient import differentiable
+
+        network, params = self._engine.between_steps(lambda: (self._runner.network, self._runner.params)).result()
+        return differentiable(network, params, self._engine.intake.max_context), dict(params)
+
+    @collective
+    def load_weights(self, tensors: Mapping[str, Any]) -> None:
+        """Replace some or all of the weights with arrays, in any sharding, under their Hugging Face names.
+
+        Nothing is compiled, and the prefix cache is emptied. After an error the weights are as they were.
+        """
+        from jaxllm.weights.replace import replace_weights
+
+        def swap() -> None:
+            runner = self._runner
+            loader, runner.params = replace_weights(runner.network.loader, runner.params, tensors)
+            runner.network = replace(runner.network, loader=loader)
+            self._engine.forget_prefixes()
+
+        self._engine.between_steps(swap).result()
+
+    def _complete(
+        self, prompts: list[Any], many: bool, sampling: Samplings, options: dict[str, Any], kwargs: TemplateKwargs
+    ) -> Any:
+        pairs = zip(prompts, samplings(len(prompts), sampling, options), strict=True)
+        requests = [self._engine.intake.generation(prompt, one, kwargs) for prompt, one in pairs]
+        completions = [join_chunks(chunks) for chunks in run_all(self._engine, requests)]
+        return completions if many else completions[0]
+
+    @collective
+    def _score_endings(self, endings: Sequence[tuple[list[int], int]]) -> list[Score]:
+        """Score only the last so many tokens of each sequence, so that the rest can come from the prefix cache.
+
+        The very last token is never run, so a sequence may have one more than `max_context`.
+        """
+        kind, requests = Kind(range(self.config.num_hidden_layers)), []
+        for ids, count in endings:
+            ids = self._engine.intake.token_ids(ids, "prompt")
+            requests.append(Generation(kind, ids, SCORING, len(ids), (), unscored=max(len(ids) - count - 1, 0)))
+        return [to_score(join_chunks(chunks)) for chunks in run_all(self._engine, requests)]
+
+    def _run(self, passes: Sequence[Pass]) -> list[list[np.ndarray]]:
+        requests = [one.request(self._engine.intake) for one in passes]
+        return [arrays for (arrays,) in run_all(self._engine, requests)]
+
+    def _open_session(
+        self, timeout: float, idle_timeout: float
+    ) -> tuple[Callable[[Pass], list[np.ndarray]], Callable[[], None]]:
+        pinned = Pinned(idle_timeout)
+
+        def run(one: Pass) -> list[np.ndarray]:
+            request = one.request(self._engine.intake, pinned)
+            request.timeout = timeout
+            return run_all(self._engine, [request])[0][0]
+
+        return run, lambda: self._engine.unpin(pinned)
+
+
+def _start(model: str | os.PathLike, arguments: dict[str, Any]) -> Engine:
+    """Where the mesh spans processes, each has an engine of its own, and they move in step."""
+
+    def read() -> Options:
+        check_names(Options, arguments)
+        return Options(model, **arguments)  # type: ignore[arg-type]
+
+    hosts = all_hosts(arguments.get("mesh"))
+    if hosts.count == 1:
+        return start_engine(read())
+    with collective_call(hosts, "LLM", {}):
+        options = hosts.together(read)
+        return Lockstep(hosts, *load_model(options, False), options.prefix_cache)

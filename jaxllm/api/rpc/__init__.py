@@ -1,0 +1,1 @@
+"""The gRPC protocol, as both Client and the server speak it."""

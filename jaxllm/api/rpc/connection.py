@@ -1,0 +1,144 @@
+"""A gRPC channel to a server, which raises jaxllm's errors."""
+
+import queue
+import re
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor
+
+from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES, ClientOptions
+from jaxllm.api.rpc.outcomes import check_size, error_for
+from jaxllm.base.declare import refuse
+from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.jsonfile import read_bytes
+
+INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"]
+_WINDOW = 256  # calls in flight for a list: enough to fill a server's steps, and too few to fill its queue
+
+
+class Connection:
+    """Connects at the first call, and again after a break. Safe to share between threads."""
+
+    def __init__(self, address: str, options: ClientOptions) -> None:
+        match = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address) if isinstance(address, str) else None
+        if not match or not 0 < int(match[2]) < 65536:
+            raise refuse("the server's address", "HOST:PORT of its gRPC port, such as localhost:50051", address)
+        self._address, self._timeout, self._closed = address, options.timeout, False
+        self._metadata = [("authorization", f"Bearer {options.api_key}")] if options.api_key else []
+        settings = {
+            "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+            "grpc.keepalive_time_ms": 30_000,  # notices a server that vanishes in the middle of a call
+            "grpc.http2.max_pings_without_data": 0,
+            "grpc.max_reconnect_backoff_ms": 2000,
+            "grpc.use_local_subchannel_pool": 1,  # or a new client would wait out the back-off of an old one
+            "grpc.enable_http_proxy": int(match[1] not in ("localhost", "127.0.0.1", "[::1]")),
+        }.items()
+        if options.tls or options.ca_file:
+            roots = read_bytes(Path(options.ca_file)) if options.ca_file else None
+            if roots is not None and b"-----BEGIN" not in roots:
+                raise InvalidArgument(f"ca_file {options.ca_file} holds no PEM certificate")
+            self._channel = grpc.secure_channel(f"dns:///{address}", grpc.ssl_channel_credentials(roots), [*settings])
+        else:
+            self._channel = grpc.insecure_channel(f"dns:///{address}", [*settings])
+        self._rpcs = {method.name: _rpc(self._channel, method) for method in INFERENCE.methods}
+
+    def call(self, method: str, request: Any) -> Any:
+        return self.call_each(method, [request])[0]
+
+    def call_each(self, method: str, requests: Iterable[Any]) -> list[Any]:
+        """Make the calls at the same time. If one fails, the others are cancelled."""
+        replies: list[Any] = []
+        calls: deque[grpc.Future] = deque()
+        try:
+            with self._errors():
+                for request in requests:
+                    calls.append(self._start(self._rpcs[method].future, request))
+                    if len(calls) == _WINDOW:
+                        replies.append(calls[0].result())
+                        calls.popleft()
+                return replies + [call.result() for call in calls]
+        finally:
+            for call in calls:
+                call.cancel()
+
+    def stream(self, method: str, request: Any) -> Generator[Any, None, None]:
+        with self._errors():
+            call = self._start(self._rpcs[method], request)
+            try:
+                yield from call
+            finally:
+                call.cancel()
+
+    def converse(self, method: str) -> tuple[Callable[[Any], Any], Callable[[], None]]:
+        """Open a stream both ways. Returns a function from a request to its reply, and one to hang up."""
+        outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        with self._errors():
+            call = self._rpcs[method](iter(outbox.get, None), metadata=self._metadata)
+        late = threading.Event()
+
+        def hang_up() -> None:
+            call.cancel()
+            outbox.put(None)
+
+        def give_up() -> None:
+            late.set()
+            call.cancel()
+
+        def ask(request: Any) -> Any:
+            check_size(request.ByteSize(), MAX_MESSAGE_BYTES)
+            timer = threading.Timer(self._timeout or 0, give_up)  # a gRPC deadline would limit the whole stream
+            try:
+                if self._timeout is not None:
+                    timer.start()
+                outbox.put(request)
+                with self._errors():
+                    return next(call)
+            except BaseException as error:
+                hang_up()  # or the reply to an interrupted request would answer the next
+                raise self._late() if late.is_set() else error from None
+            finally:
+                timer.cancel()
+
+        return ask, hang_up
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+    def _start(self, rpc: Any, request: Any) -> Any:
+        check_size(request.ByteSize(), MAX_MESSAGE_BYTES)
+        return rpc(request, timeout=self._timeout, metadata=self._metadata)
+
+    def _late(self) -> Unavailable:
+        return Unavailable(f"{self._address} did not finish within the timeout of {self._timeout} s")
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (grpc.RpcError, grpc.FutureCancelledError, ValueError) as error:
+            if self._closed:
+                raise Unavailable("the client was closed") from None
+            if not isinstance(error, grpc.Call):
+                raise
+            code, details = error.code(), error.details()
+            if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise self._late() from None
+            if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                if "failed to connect" in details:
+                    details += "; check that a server has this gRPC port, and whether it uses TLS"
+                raise Unavailable(f"{self._address} is unavailable: {details}") from None
+            raise error_for(code)(details) from None
+
+
+def _rpc(channel: grpc.Channel, method: MethodDescriptor) -> Any:
+    kind = "_".join("stream" if many else "unary" for many in (method.client_streaming, method.server_streaming))
+    request, reply = getattr(pb, method.input_type.name), getattr(pb, method.output_type.name)
+    return getattr(channel, kind)(f"/{INFERENCE.full_name}/{method.name}", request.SerializeToString, reply.FromString)

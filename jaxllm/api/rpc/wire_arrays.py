@@ -1,0 +1,62 @@
+"""Arrays, and the requests that carry them, to protobuf messages and back."""
+
+import math
+
+import numpy as np
+
+from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.base.arrays import FLOATS, named_dtype
+from jaxllm.base.declare import one_of
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.forward import Pass
+
+_dtype = one_of("int32", "int64", *FLOATS)
+
+
+def pack_tensor(array: np.ndarray) -> pb.Tensor:
+    name = "int64" if array.dtype.kind in "iu" else array.dtype.name
+    return pb.Tensor(dtype=name, shape=array.shape, data=array.astype(named_dtype(name), copy=False).tobytes())
+
+
+def unpack_tensor(tensor: pb.Tensor, name: str) -> np.ndarray:
+    dtype, data = named_dtype(_dtype(f"{name}.dtype", tensor.dtype)), tensor.data
+    if len(tensor.shape) not in (1, 2) or min(tensor.shape) < 1:
+        raise InvalidArgument(f"{name}.shape must be [tokens] or [tokens, width], got {list(tensor.shape[:8])}")
+    if len(data) != (size := math.prod(tensor.shape) * dtype.itemsize):
+        raise InvalidArgument(
+            f"{name}.data has {len(data)} bytes, but {dtype.name} {list(tensor.shape)} takes {size}; "
+            "send its values row by row, little-endian"
+        )
+    return np.frombuffer(data, dtype).reshape(tensor.shape)
+
+
+def pack_forward(one: Pass) -> pb.ForwardRequest:
+    return pb.ForwardRequest(x=pack_tensor(one.x), layers=_pack_layers(one), all_layers=one.all_layers, head=one.head)
+
+
+def pack_backward(one: Pass) -> pb.BackwardRequest:
+    assert one.grad is not None
+    return pb.BackwardRequest(x=pack_tensor(one.x), layers=_pack_layers(one), grad=pack_tensor(one.grad))
+
+
+def unpack_forward(request: pb.ForwardRequest) -> Pass:
+    if request.head and (request.all_layers or request.HasField("layers")):
+        raise InvalidArgument("head runs no layers; leave out layers and all_layers")
+    return Pass(unpack_tensor(request.x, "x"), _layers(request), request.all_layers, request.head)
+
+
+def unpack_backward(request: pb.BackwardRequest) -> Pass:
+    return Pass(unpack_tensor(request.x, "x"), _layers(request), grad=unpack_tensor(request.grad, "grad"))
+
+
+def unpack_arrays(reply: pb.ForwardResponse | pb.BackwardResponse) -> list[np.ndarray]:
+    tensors = reply.outputs if isinstance(reply, pb.ForwardResponse) else [reply.grad]
+    return [unpack_tensor(tensor, "the reply").copy() for tensor in tensors]  # a copy, so that it can be edited
+
+
+def _pack_layers(one: Pass) -> pb.LayerRange | None:
+    return None if one.layers is None else pb.LayerRange(start=one.layers.start, stop=one.layers.stop)
+
+
+def _layers(request: pb.ForwardRequest | pb.BackwardRequest) -> range | None:
+    return range(request.layers.start, request.layers.stop) if request.HasField("layers") else None

@@ -1,0 +1,88 @@
+"""How a model is loaded and run: the arguments of LLM, which are also the flags of the commands."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from jaxllm.base.declare import boolean, check_fields, integer, one_of, option, refuse
+from jaxllm.base.mesh_shape import parse_mesh
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def public_name(model: str) -> str:
+    """For logs and clients: a URL loses its password and its query, which may hold a signature."""
+    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", model) if "://" in model else model
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value)) or "\0" in text:
+        raise refuse(name, "a non-empty string", value)
+    return text
+
+
+def _mesh(name: str, value: Any) -> Any:
+    return value if hasattr(value, "axis_names") else str(parse_mesh(value))
+
+
+def _counts(name: str, value: Any) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = [int(part) if part.strip().isdecimal() else part for part in value.split(",")]
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, list | tuple) or not value:
+        raise refuse(name, "one count for each stage, such as 20,10", value)
+    return tuple(integer(1)(f"each of {name}", count) for count in value)
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str = option(
+        DEFAULT_MODEL, "A hub id, a Hugging Face folder or a converted checkpoint.", _text, checks_none=True
+    )
+    _: KW_ONLY
+    mesh: Any = option(None, "STAGESxTENSOR, such as 2x4. By default it is chosen for the devices found.", _mesh)
+    dtype: str = option(
+        "auto", "auto keeps the weights as stored; float32 is float32 throughout.", one_of("auto", "float32")
+    )
+    quantize: str | None = option(None, "Hold the weights as int8 or int4.", one_of("int8", "int4"))
+    kernels: str = option("auto", "auto, xla, native (CPU) or pallas (GPU).", one_of("auto", "xla", "native", "pallas"))
+    max_context: int | None = option(
+        None, "Most tokens in a prompt and its output. By default the model's limit or the KV pool.", integer(2), int
+    )
+    kv_cache_tokens: int | None = option(
+        None, "Size of the KV pool. A server sizes it from free memory; a script gets a modest one.", integer(2), int
+    )
+    prefix_cache: bool = option(True, "Reuse the KV pages of prompts that start alike.", boolean, bool)
+    max_running: int | None = option(
+        None, "Most requests that run at once: by default 64 on CPUs, 256 on accelerators.", integer(1, 4096), int
+    )
+    max_step_tokens: int | None = option(
+        None, "Most tokens in one step: by default 256 on CPUs, 2048 on accelerators.", integer(1, 65536), int
+    )
+    stage_layers: Sequence[int] | None = option(None, "Layers in each stage, such as 20,10.", _counts)
+    sync_dtype: str | None = option(
+        None,
+        "Send activations between devices as float32, bfloat16 or int8. By default, as they are.",
+        one_of("float32", "bfloat16", "int8"),
+    )
+    threads: int | None = option(
+        None, "Threads of the native kernels. By default, the cores that the process may use.", integer(1, 1024), int
+    )
+    revision: str | None = option(None, "The branch, tag or commit of a hub model.", _text)
+    tokenizer: str | None = option(None, "A hub id or folder to take the tokenizer from.", _text)
+    chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.", _text)
+    adapter: str | None = option(None, "A PEFT LoRA folder or hub id to merge into the weights.", _text)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+@dataclass(frozen=True)
+class Serving:
+    """Marks a model as served: every shape is compiled up front, and the KV pool is sized from free memory."""
+
+    max_queue: int | None = None
+    queue_timeout: float | None = None

@@ -1,0 +1,22 @@
+"""Numbers of bytes, as people write them."""
+
+import re
+
+from jaxllm.base.declare import refuse
+
+
+def parse_size(name: str, text: str) -> int:
+    """Bytes, from text such as 16GB or 80G (powers of 1000) or 16GiB (powers of 1024)."""
+    if match := re.fullmatch(r"\s*(\d{1,15}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b)\s*", text.lower(), re.ASCII):
+        power = " kmgt".index(match[2] or " ")
+        if size := round(float(match[1]) * (1024 if match[3] else 1000) ** power):
+            return size
+    raise refuse(name, "a size with its unit, such as 16GB, 16GiB or 500MB", text)
+
+
+def format_size(size: float) -> str:
+    for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
+        if size >= 0.9995 * 1000**power:
+            value = size / 1000**power
+            return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
+    return f"{size:.0f} B"

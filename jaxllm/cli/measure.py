@@ -1,0 +1,122 @@
+"""The measurements of `jaxllm bench`. Every time is wall-clock, around a public call of LLM."""
+
+import statistics
+import time
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxllm.api.llm import LLM
+from jaxllm.base.declare import check_fields, integer, option
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.host import usable_cores
+from jaxllm.base.mesh_shape import TENSOR, MeshShape
+from jaxllm.base.options import Options
+from jaxllm.base.progress import progress
+from jaxllm.mesh.plan import plan_shards
+from jaxllm.planning.capacity import shares
+
+PERCENTILES = (50, 90, 99)
+_PROBE_BYTES = 1 << 30  # well beyond a processor's caches
+_GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int | None = option(
+        None, "Length of each prompt. By default 512, or what the context leaves.", integer(1), int
+    )
+    output_tokens: int = option(64, "Tokens that each request generates.", integer(2), int)
+    concurrency: int = option(8, "Clients in the load test.", integer(1, 1024), int)
+    requests: int | None = option(
+        None, "Requests in the load test. By default, two for each client.", integer(1, 100_000), int
+    )
+    repeats: int = option(3, "Runs of the prefill and decode tests, of which the median counts.", integer(1, 1000), int)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+def measure(llm: LLM, options: Options, work: Workload) -> dict[str, Any]:
+    runner = llm._runner
+    context, outputs = runner.limits.max_context, work.output_tokens
+    length = work.prompt_tokens or max(min(512, context - outputs), 1)
+    if length + outputs > context:
+        raise InvalidArgument(
+            f"prompt_tokens ({length}) and output_tokens ({outputs}) exceed max_context ({context}); lower them"
+        )
+    work = replace(work, prompt_tokens=length, requests=work.requests or 2 * work.concurrency)
+    rng = np.random.default_rng(0)
+
+    def seconds(prompt_tokens: int, max_tokens: int) -> float:
+        """The median, after a run that warms up."""
+        times = []
+        for prompt in rng.integers(llm.config.vocab_size, size=(work.repeats + 1, prompt_tokens)).tolist():
+            start = time.perf_counter()
+            llm.generate(prompt, max_tokens=max_tokens, **_GREEDY)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
+    runner.compile_all()  # which shapes the load test meets depends on its timing
+    with progress("Measuring"):
+        prefill, decode = length / seconds(length, 1), outputs / seconds(1, outputs)
+        bandwidth = memory_bandwidth(llm, options.threads)
+        load = _under_load(llm, rng.integers(llm.config.vocab_size, size=(work.requests or 0, length)), work)
+    # A token reads the head, but only one row of the embedding: as much as a model that ties them holds.
+    config, held = replace(llm.config, tie_word_embeddings=True), replace(options, quantize=runner.description.quantize)
+    read = shares(config, held, plan_shards(config, MeshShape(1, 1)), runner.description.platform)[0].weights
+    return {
+        "model": options.model,
+        **{name: getattr(runner.description, name) for name in ("mesh", "platform", "kernels", "quantize")},
+        "workload": vars(work),
+        "prefill_tokens_per_second": prefill,
+        "decode_tokens_per_second": decode,
+        "weight_bytes_per_token": read,
+        "memory_bytes_per_second": bandwidth,
+        "decode_share_of_bandwidth": decode * read / bandwidth,
+        "load": load,
+    }
+
+
+def memory_bandwidth(llm: LLM, threads: int | None) -> float:
+    """Bytes per second that a plain reduction reads, on the cores or devices that work on one token at a time."""
+    import jax
+
+    from jaxllm.mesh.devices import free_memory
+
+    device, size = llm.mesh.local_devices[0], min(_PROBE_BYTES, free_memory(llm.mesh) // 2)
+    if device.platform != "cpu":
+        array, total = jax.numpy.ones(size // 4, np.float32, device=device), jax.jit(jax.numpy.sum)
+        calls = 20  # queued together, so that launching them hides behind the work
+        best = min(timeit.repeat(lambda: jax.block_until_ready([total(array) for _ in range(calls)]), number=1))
+        return calls * array.nbytes * llm.mesh.shape[TENSOR] / best
+    threads = threads or usable_cores()
+    with ThreadPoolExecutor(threads) as pool:  # NumPy lets go of the interpreter's lock
+        parts = list(pool.map(lambda _: np.ones(size // threads // 4, np.uint32), range(threads)))
+        best = min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1))
+    return sum(part.nbytes for part in parts) / best
+
+
+def _under_load(llm: LLM, prompts: np.ndarray, work: Workload) -> dict[str, Any]:
+    """Each client sends its next request as soon as the last has ended."""
+
+    def request(prompt: np.ndarray) -> np.ndarray:
+        start, chunks = time.perf_counter(), llm.stream(prompt.tolist(), max_tokens=work.output_tokens, **_GREEDY)
+        return np.array([time.perf_counter() - start for chunk in chunks for _ in chunk.token_ids])
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(work.concurrency) as pool:
+        arrivals = np.stack(list(pool.map(request, prompts)))
+    elapsed = time.perf_counter() - start
+    times = {"first_token": arrivals[:, 0], "between_tokens": np.diff(arrivals), "request": arrivals[:, -1]}
+    return {
+        "output_tokens_per_second": arrivals.size / elapsed,
+        "requests_per_second": len(arrivals) / elapsed,
+        "seconds": {
+            name: {f"p{rank}": float(np.percentile(values, rank)) for rank in PERCENTILES}
+            for name, values in times.items()
+        },
+    }

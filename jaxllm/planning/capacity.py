@@ -1,0 +1,199 @@
+"""What a model costs each device of a mesh, and which mesh to use. Needs only the config, and imports no JAX."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.mesh_shape import MeshShape, parse_mesh, shapes_for
+from jaxllm.base.options import Options
+from jaxllm.base.sizes import format_size
+from jaxllm.engine.step import PAGE_SIZE
+from jaxllm.mesh.plan import ShardPlan, balance_layers, plan_shards
+from jaxllm.models.config import ModelConfig
+from jaxllm.planning.footprint import Footprint
+
+USABLE = 0.9  # of a device's memory; the rest is left for activations and the runtime
+ROOMY_TOKENS = 4096  # a mesh that holds less KV cache than this, or than the model's context, is a last resort
+WASTEFUL = 0.2  # a mesh with a larger share of padding is avoided
+
+
+@dataclass(frozen=True)
+class Device:
+    memory: int  # bytes
+    host: Hashable = 0  # devices of one host share a fast link
+    platform: str = "cpu"
+    speed: float = 1.0  # relative to the others
+
+
+@dataclass(frozen=True)
+class Share:
+    """One device's part of a model, in bytes."""
+
+    layers: range
+    weights: int  # padding included
+    padding: int
+    kv_per_token: int
+    sent: int  # for each token decoded
+    received: int
+
+    def kv_tokens(self, memory: int) -> int:
+        """The KV cache that fits beside the weights."""
+        return max(int(memory * USABLE) - self.weights, 0) // (self.kv_per_token * PAGE_SIZE) * PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class Placement:
+    shape: MeshShape
+    stage_layers: tuple[int, ...]
+    devices: tuple[int, ...]  # indices into the list that was given, stage by stage
+    shares: tuple[Share, ...]  # of those devices
+    kv_tokens: int  # on the fullest of them
+    fits: bool
+    roomy: bool
+    crosses_hosts: bool  # within a stage
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Lower is better. Among equals, the fewest stages give one stream the most devices at a time."""
+        wasteful = sum(s.padding for s in self.shares) > WASTEFUL * sum(s.weights for s in self.shares)
+        return not self.fits, not self.roomy, self.crosses_hosts, -self.shape.size, wasteful, self.shape.stages
+
+
+def choose_mesh(config: ModelConfig, options: Options, devices: Sequence[Device], spares: bool = False) -> Placement:
+    """The best mesh that fits. With `spares` it may leave the smallest devices out.
+
+    `options.mesh` is taken if it fits. `options.stage_layers` is binding, and so is the KV cache that
+    `kv_cache_tokens` or `max_context` asks for.
+    """
+    if not devices:
+        raise InvalidArgument("there are no devices to hold the model")
+    by_size = sorted(range(len(devices)), key=lambda index: -devices[index].memory)
+    if isinstance(options.mesh, str):
+        shape = parse_mesh(options.mesh)
+        if shape.size <= len(devices) and shape in possible_shapes(config, options, shape.size):
+            preferred = place(config, options, devices, shape, by_size[: shape.size])
+            if preferred.fits:
+                return preferred
+    if all(d.platform == "cpu" and d.host == devices[0].host for d in devices):
+        # These are virtual: splitting the same cores and memory among them gains nothing.
+        count = min(len(options.stage_layers or "1"), len(devices))
+        devices = [Device(sum(device.memory for device in devices) // count)] * count
+        by_size = list(range(count))
+    found: list[Placement] = []
+    for size in range(len(devices), 0 if spares else len(devices) - 1, -1):
+        shapes = possible_shapes(config, options, size)
+        found += [place(config, options, devices, shape, by_size[:size]) for shape in shapes]
+        if any(placement.roomy and not placement.crosses_hosts for placement in found):
+            break
+    if not found:
+        raise InvalidArgument(
+            f"stage_layers has {len(options.stage_layers or ())} stages, which {len(devices)} devices cannot "
+            "form; change stage_layers, or leave it out"
+        )
+    if not (best := min(found, key=lambda placement: placement.rank)).fits:
+        raise _too_large(config, options, devices, found)
+    return best
+
+
+def possible_shapes(config: ModelConfig, options: Options, devices: int) -> list[MeshShape]:
+    if options.stage_layers:
+        return [shape for shape in shapes_for(devices) if shape.stages == len(options.stage_layers)]
+    return [shape for shape in shapes_for(devices) if shape.stages <= config.num_hidden_layers]
+
+
+def place(
+    config: ModelConfig,
+    options: Options,
+    devices: Sequence[Device],
+    shape: MeshShape,
+    chosen: Sequence[int] | None = None,
+) -> Placement:
+    """Lay one mesh over the devices `chosen`, by default the first ones, whether the model fits or not."""
+    hosts = {host: order for order, host in enumerate(dict.fromkeys(device.host for device in devices))}
+    order = sorted(chosen or range(shape.size), key=lambda index: (hosts[devices[index].host], index))
+    used = [devices[index] for index in order]
+    stages = [used[first : first + shape.tensor] for first in range(0, shape.size, shape.tensor)]
+    needed = _needed_tokens(options)
+    roomy = options.kv_cache_tokens or options.max_context or min(ROOMY_TOKENS, config.max_position_embeddings)
+    plan = plan_shards(config, shape, options.stage_layers)
+    if options.stage_layers is None:
+        counts = _divide(config, options, plan, stages, roomy) or _divide(config, options, plan, stages, needed)
+        plan = plan_shards(config, shape, counts)
+    parts = shares(config, options, plan, used[0].platform)
+    tokens = min(share.kv_tokens(device.memory) for share, device in zip(parts, used, strict=True))
+    crosses = any(device.host != stage[0].host for stage in stages for device in stage)
+    layers = tuple(map(len, plan.layers))
+    return Placement(
+        shape, layers, tuple(order), tuple(parts), tokens, tokens >= needed, tokens >= max(roomy, needed), crosses
+    )
+
+
+def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str) -> list[Share]:
+    """Each device's share, stage by stage. Of `options`, dtype, quantize, kernels and sync_dtype count."""
+    cost, last = Footprint(config, options, plan, platform == "cpu"), plan.shape.stages - 1
+    parts = []
+    for stage, layers in enumerate(plan.layers):
+        weights = cost.ends(stage) + cost.layer() * (len(layers) if cost.cpu else plan.slots)
+        within, hop = cost.within_stage(stage), cost.wire(max(config.hidden_size, config.embedding_size))
+        traffic = within + hop * (stage < last), within + hop * (stage > 0)
+        for rank in range(plan.shape.tensor):
+            padding = weights - cost.ends(stage, rank) - cost.layer(rank) * len(layers)
+            parts.append(Share(layers, weights, padding, cost.kv() * plan.slots, *traffic))
+    return parts
+
+
+def _needed_tokens(options: Options) -> int:
+    return options.kv_cache_tokens or options.max_context or PAGE_SIZE
+
+
+def _divide(
+    config: ModelConfig, options: Options, plan: ShardPlan, stages: list[list[Device]], tokens: int
+) -> list[int] | None:
+    """Layers for each stage by its speed, as far as memory allows beside a KV cache of `tokens`."""
+    cost, total = Footprint(config, options, plan, stages[0][0].platform == "cpu"), config.num_hidden_layers
+    speeds = [min(device.speed for device in stage) for stage in stages]
+    room = [int(min(device.memory for device in stage) * USABLE) - cost.ends(s) for s, stage in enumerate(stages)]
+    wanted, layer, kv = balance_layers(config, speeds), cost.layer(), cost.kv() * (tokens + -tokens % PAGE_SIZE)
+    # Every stage has the KV cache of the longest, and on accelerators its weights too. So try each length.
+    for slots in sorted(
+        range(math.ceil(total / len(stages)), total + 1), key=lambda n: (n < max(wanted), abs(n - max(wanted)))
+    ):
+        most = [min((free - slots * kv) // layer, slots) for free in room]
+        if min(most) >= (1 if cost.cpu else slots) and sum(most) >= total:
+            counts = list(map(min, wanted, most))
+            while sum(counts) < total:
+                counts[
+                    min((s for s, n in enumerate(counts) if n < most[s]), key=lambda s: (counts[s] + 1) / speeds[s])
+                ] += 1
+            return counts
+    return None
+
+
+def _too_large(
+    config: ModelConfig, options: Options, devices: Sequence[Device], tried: Sequence[Placement]
+) -> InvalidArgument:
+    tokens = _needed_tokens(options)
+
+    def fullest(placement: Placement) -> tuple[float, float, int, MeshShape]:
+        needs = [(share.weights + share.kv_per_token * tokens) / USABLE for share in placement.shares]
+        memories = [devices[index].memory for index in placement.devices]
+        need, memory = max(zip(needs, memories, strict=True), key=lambda pair: pair[0] / max(pair[1], 1))
+        return need / max(memory, 1), need, memory, placement.shape
+
+    _, need, memory, shape = min(map(fullest, tried), key=lambda found: found[0])
+    whole = shares(config, options, plan_shards(config, MeshShape(1, 1)), devices[0].platform)[0]
+    ways = ["add devices or memory"]
+    if options.quantize != "int4":
+        ways.append("quantize to " + ("int4" if options.quantize else "int8 or int4"))
+    if tokens > PAGE_SIZE:
+        ways.append("lower kv_cache_tokens and max_context")
+    if options.stage_layers:
+        ways.append("leave stage_layers out")
+    return InvalidArgument(
+        f"the model fits on no mesh of {len(devices)} device{'s' * (len(devices) > 1)} with "
+        f"{format_size(sum(device.memory for device in devices))} in all: its weights take "
+        f"{format_size(whole.weights)} and a KV cache of {tokens} tokens {format_size(whole.kv_per_token * tokens)}. "
+        f"The nearest, {shape}, needs {format_size(need)} on a device that has {format_size(memory)}; "
+        + ", or ".join(ways)
+    )

@@ -1,0 +1,51 @@
+"""Chooses the limits that the user left open."""
+
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import Options
+from jaxllm.engine.pages import pages_for
+from jaxllm.engine.step import PAGE_SIZE, Limits
+from jaxllm.mesh.plan import ShardPlan
+from jaxllm.models.config import ModelConfig
+
+SCRIPT_TOKENS = 16384
+_STEP_TOKENS, _RUNNING = 2048, 256  # an accelerator's defaults
+
+
+def check_context(options: Options, config: ModelConfig) -> None:
+    context, limit, pool = options.max_context, config.max_position_embeddings, options.kv_cache_tokens
+    if context and context > limit and not config.alibi:  # ALiBi has no table or training length to run out of
+        raise InvalidArgument(f"max_context is {context}, but the model's limit is {limit}; lower max_context")
+    if context and pool and context > pool:
+        raise InvalidArgument(
+            f"max_context is {context}, but kv_cache_tokens is {pool}; lower the one or raise the other"
+        )
+
+
+def scratch_bytes(options: Options, config: ModelConfig, plan: ShardPlan) -> int:
+    """What the largest step needs on an accelerator beside weights and KV cache, as an estimate."""
+    width, hidden = {axis: split.width for axis, split in plan.splits.items()}, config.hidden_size
+    widest = max(width["mlp"] * (1 + config.gated_mlp), width["heads"] + 2 * width["kv_heads"])
+    tokens, size = options.max_step_tokens or _STEP_TOKENS, 4 if options.dtype == "float32" else 2
+    layer = widest * (4 * tokens + size * hidden)  # the widest product, and its matrix, copied or unpacked
+    head = 12 * min(max(options.max_running or _RUNNING, 64), tokens) * config.vocab_size  # the sampler's logits
+    if options.kernels == "xla":  # the head is copied too
+        head += size * hidden * width["vocab"]
+    return 16 * tokens * hidden + max(layer, head)
+
+
+def choose_limits(options: Options, config: ModelConfig, stages: int, cpu: bool, room: int, serving: bool) -> Limits:
+    """`room` is how many tokens of KV cache would fill all the free memory of the fullest device."""
+    step_tokens = options.max_step_tokens or (256 if cpu else _STEP_TOKENS)
+    running = min(options.max_running or (64 if cpu else _RUNNING), step_tokens)
+    context = options.max_context or config.max_position_embeddings
+    if (tokens := options.kv_cache_tokens) is None:
+        tokens = min(SCRIPT_TOKENS, room // 4)
+        if serving:  # a CPU's memory is shared with everything else on the machine
+            tokens = max(tokens, room // 8 if cpu else room * 17 // 20)
+        tokens = max(min(tokens, max(running * context, SCRIPT_TOKENS)), options.max_context or PAGE_SIZE)
+    if tokens > room:
+        raise InvalidArgument(
+            f"a KV cache of {tokens} tokens does not fit in the free memory, which holds {room}; "
+            "lower kv_cache_tokens and max_context, quantize the model, or use more devices"
+        )
+    return Limits(pages_for(tokens), min(context, tokens), running, step_tokens, stages)

@@ -1,0 +1,38 @@
+"""From options to a model's files, config and tokenizer. Nothing here reads a weight or starts JAX's devices."""
+
+from dataclasses import dataclass, replace
+
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import Options
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.hf_config import read_config
+from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
+from jaxllm.weights.locate import open_source
+from jaxllm.weights.source import Source
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    options: Options  # whose `quantize` is settled: a quantized checkpoint brings its own
+    source: Source
+    config: ModelConfig
+
+
+def open_model(options: Options, source: Source | None = None) -> OpenedModel:
+    """`source` stands in for `options.model`, where the files are reached in another way."""
+    source = source or open_source(options.model, options.revision)
+    if options.quantize and source.quantize not in (None, options.quantize):
+        raise InvalidArgument(
+            f"quantize is {options.quantize!r}, but {source.name} was converted to {source.quantize}; "
+            "leave quantize out, or convert the original model again"
+        )
+    return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, read_config(source.file))
+
+
+def open_tokenizer(opened: OpenedModel) -> Tokenizer | None:
+    options = opened.options
+    if options.tokenizer is None:
+        return load_tokenizer(opened.source.file, options.chat_template)
+    if (tokenizer := load_tokenizer(open_source(options.tokenizer).file, options.chat_template)) is None:
+        raise InvalidArgument(f"tokenizer {options.tokenizer!r} has no tokenizer.json or tokenizer.model")
+    return tokenizer

@@ -1,0 +1,17 @@
+import pytest
+
+from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.options import Options
+from jaxllm.mesh.plan import plan_shards
+from jaxllm.planning.sizing import scratch_bytes
+from tests.configs import LLAMA_3_8B, LLAMA_3_70B, config_of
+
+
+@pytest.mark.parametrize(
+    ("settings", "mesh", "quantize", "compiled"),
+    [(LLAMA_3_70B, "2x4", None, 559e6), (LLAMA_3_8B, "1x1", "int4", 412e6)],
+)
+def test_scratch_covers_the_largest_step_without_much_waste(settings, mesh, quantize, compiled):
+    """`compiled` is the temp_size_in_bytes of a step of 2,048 tokens, as XLA (JAX 0.10.2) compiles it for an H100."""
+    config, options = config_of(settings), Options(quantize=quantize, kernels="pallas")
+    assert compiled < scratch_bytes(options, config, plan_shards(config, parse_mesh(mesh))) < 1.5 * compiled

@@ -1,5 +1,6 @@
 """What this process may use of its machine, within a container's or a job's limits."""
 
+import ipaddress
 import math
 import os
 from collections.abc import Iterator
@@ -29,6 +30,13 @@ def host_memory(root: Path = Path("/")) -> int:
     """Free bytes."""
     limits, held = _limits(root, "memory", ("memory.limit_in_bytes",), ("memory.max",)), psutil.Process().memory_info()
     return max(min([psutil.virtual_memory().available, *(limit - held.rss for (limit,) in limits)]), 0)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _limits(root: Path, controller: str, version_1: tuple[str, ...], version_2: tuple[str, ...]) -> Iterator[list[int]]:

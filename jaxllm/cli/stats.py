@@ -16,7 +16,6 @@ from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size
 from jaxllm.engine.outputs import Chunk
 from jaxllm.engine.step import SAMPLE
-from jaxllm.mesh.hosts import compiler_options
 from jaxllm.planning.capacity import shares
 from jaxllm.planning.footprint import Footprint
 from jaxllm.runner.network import Network
@@ -36,7 +35,7 @@ def warm_up(llm: LLM, prompt: str) -> None:
 def token_table(llm: LLM, options: Options, chunks: Sequence[Chunk], moments: Sequence[float]) -> str:
     """`moments` are the start, and when each chunk came. Every process of the mesh must call it."""
     network, prompt = llm._runner.network, len(chunks[0].prompt_token_ids)
-    plan, platform = network.plan, network.links.platform
+    plan, platform = network.plan, network.platform
     share = shares(llm.config, options, plan, platform)[0]
     logits = Footprint(llm.config, options, plan, platform == "cpu").logits() * (plan.shape.stages == 1)
     once = SAMPLE.itemsize * (plan.shape.size - 1) + logits
@@ -74,15 +73,15 @@ def _transfer(network: Network, tokens: int) -> float:
 
     def exchanges(x: jax.Array) -> jax.Array:
         sums = 2 * network.model.config.num_hidden_layers + 1
-        x = lax.fori_loop(0, sums, lambda _, x: links.sum(x, network.dtype) / plan.shape.tensor, x)
+        x = lax.fori_loop(0, sums, lambda _, x: links.all_reduce(x, network.dtype) / plan.shape.tensor, x)
         for _ in range(plan.shape.stages - 1):
-            x = links.hand_on(x.astype(network.dtype)).astype(jnp.float32)
-        return links.agree(links.join(jnp.full((1, plan.splits["vocab"].width), x.sum())).sum(axis=1))
+            x = links.to_next_stage(x.astype(network.dtype)).astype(jnp.float32)
+        return links.from_last_device(links.all_gather(jnp.full((1, plan.splits["vocab"].width), x.sum())).sum(axis=1))
 
     whole, x = PartitionSpec(), np.ones((tokens, network.model.config.hidden_size), np.float32)
     with jax.set_mesh(network.mesh):
         mapped = jax.shard_map(exchanges, in_specs=whole, out_specs=whole, check_vma=False)
-        program = jax.jit(mapped, compiler_options=compiler_options(network.mesh))
+        program = jax.jit(mapped, compiler_options=network.links.compiler_options)
         return statistics.median(
             timeit.repeat(lambda: np.asarray(program(x)), number=1, repeat=6 if tokens > 1 else 16)[1:]
         )

@@ -1,27 +1,22 @@
 """Joins jax.distributed, from flags or from a job's environment. Only `join` imports JAX."""
 
-import contextlib
-import ctypes
-import ipaddress
 import logging
 import os
 import re
-import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
 from jaxllm.base.declare import check_fields, integer, option, real, refuse
 from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.host import is_loopback
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.version import VERSION
 from jaxllm.cluster.rollcall import connect, roll_call
 from jaxllm.mesh.hosts import all_hosts
 
 log = logging.getLogger(__name__)
-
-_CLONE_NEWUTS = 0x04000000
 
 
 def split_address(name: str, value: Any) -> tuple[str, int]:
@@ -103,12 +98,13 @@ def join(
     """Return once every process has its devices, and has heard from the others through them."""
     import jax
 
+    from jaxllm.mesh import gloo
     from jaxllm.mesh.devices import find_devices
 
     bind, port, process = "", 0, cluster.process_id or 0
     if cluster.coordinator:
         host, port = split_address("coordinator", cluster.coordinator)
-        bind = "127.0.0.1" if host == "localhost" else host if _is_loopback(host) else ""
+        bind = "127.0.0.1" if host == "localhost" else host if is_loopback(host) else ""
         facts = {"num_processes": cluster.num_processes, "jaxllm": VERSION, "jaxlib": version("jaxlib")}
         if process == 0:
             log.info("waiting at %s for %d processes", cluster.coordinator, cluster.num_processes)
@@ -135,18 +131,8 @@ def join(
             "to run alone"
         ) from error
     wanted = cpu_devices or (-(-parse_mesh(mesh).size // (cluster.num_processes or 1)) if mesh else 1)
-    with _host_named(address):
-        platform = find_devices(wanted)[0].platform
-        listening = _own_address()
-    hosts, address = all_hosts(), address or listening
-    if platform == "cpu" and hosts.count > 1 and _is_loopback(listening) and not _is_loopback(address):
-        log.warning(
-            "CPU collectives listen where this host's name points, and %r points to %s, which other hosts cannot "
-            "reach; give it the address %s in /etc/hosts",
-            *(socket.gethostname(), listening, address),
-        )
-    elif platform == "cpu" and hosts.count > 1 and _is_loopback(address) and not _is_loopback(listening):
-        log.warning("CPU collectives listen at %s, where this host's name points, and take any caller", listening)
+    address = gloo.start_listening(address, lambda: find_devices(wanted))
+    hosts = all_hosts()
     hosts.gather(None)  # connections time out while they are being made, and not after
     return Member(hosts.index, hosts.count, address)
 
@@ -187,33 +173,3 @@ def _index_in_pod(environment: Mapping[str, str]) -> int | None:
     if "KUBERNETES_SERVICE_HOST" in environment and "JOB_COMPLETION_INDEX" in environment:
         return int(environment["JOB_COMPLETION_INDEX"])
     return None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def _own_address() -> str:
-    try:
-        return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
-    except OSError:
-        return "127.0.0.1"
-
-
-@contextlib.contextmanager
-def _host_named(address: str | None) -> Iterator[None]:
-    """Gloo listens where the host's name points, and JAX has no setting for it. So, given the privilege, this thread
-    takes a namespace in which only it sees the name change.
-    """
-    name, unshare = socket.gethostname(), getattr(ctypes.CDLL(None), "unshare", None)
-    if address is None or unshare is None or unshare(_CLONE_NEWUTS) != 0:
-        yield
-        return
-    socket.sethostname(address)
-    try:
-        yield
-    finally:
-        socket.sethostname(name)

@@ -23,6 +23,7 @@ from jaxllm.cluster.remote import CLOSED, Loss, RemoteRunner
 from jaxllm.engine.engine import Engine, MeshLost
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.step import PAGE_SIZE
+from jaxllm.mesh.gloo import ADDRESS_ADVICE
 from jaxllm.planning.sizing import check_context
 from jaxllm.runner.opening import open_model, open_tokenizer
 from jaxllm.runner.startup import make_engine
@@ -35,10 +36,6 @@ _MAX_RETRY_SECONDS = 30
 _MAX_RESPITE_SECONDS = 30
 _ATTEMPTS = 3  # at a mesh of the same workers, before requests may be failed
 _APART = "the workers could not all reach each other: check firewalls and --advertise-host"
-_GLOO = (
-    ". On CPUs, Gloo listens where a worker's host name resolves, often a loopback address, unless the worker has "
-    "CAP_SYS_ADMIN; give each host's name its real address in /etc/hosts"
-)
 
 
 class Leader:
@@ -178,7 +175,9 @@ class Leader:
         assert loss
         log.warning("mesh %s ended: %s", runner.plan.options.mesh, loss.reason)
         if loss.apart:
-            log.warning("%s%s", _APART, _GLOO if runner.members[0].offer.hardware.platform == "cpu" else "")
+            log.warning(
+                "%s%s", _APART, f". {ADDRESS_ADVICE}" if runner.members[0].offer.hardware.platform == "cpu" else ""
+            )
         new = [member for member in runner.members if loss.apart and member not in previous]
         culprits = new if new and loss.culprit not in new else [loss.culprit]
         with self._changed:

@@ -4,10 +4,8 @@ import contextlib
 import functools
 import json
 import os
-import re
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -19,7 +17,6 @@ from jaxllm.base.mesh_shape import parse_mesh
 
 T = TypeVar("T")
 
-_TRACEBACK_DEFAULT = 100
 _BLOCK = 1024  # bytes; a message that fits takes one round
 
 
@@ -80,6 +77,7 @@ def all_hosts(mesh: Any = None) -> Hosts:
         return Hosts()
     import jax
 
+    from jaxllm.mesh import gloo
     from jaxllm.mesh.devices import find_devices
 
     if not jax.distributed.is_initialized():
@@ -97,32 +95,22 @@ def all_hosts(mesh: Any = None) -> Hosts:
     if jax.process_index() not in processes:
         raise InvalidArgument(f"mesh has no device of process {jax.process_index()}; load it only where it has some")
     if len(processes) > 1 and devices[0].platform == "cpu":
-        _schedule_as_batch()
-        if jax.config.jax_traceback_in_locations_limit == _TRACEBACK_DEFAULT:  # type: ignore[attr-defined]
-            jax.config.update("jax_traceback_in_locations_limit", 0)  # see `compiler_options`
+        gloo.prepare_process()
     return Hosts(processes, processes.index(jax.process_index()))
-
-
-def compiler_options(mesh: Any) -> dict[str, Any]:
-    """In JAX 0.12.1, CPU processes hang in a collective unless their compiled programs are identical.
-
-    So a program holds no Python call stack, no setting of the kernels, and no division of work by the host's cores.
-    """
-    across = mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu"
-    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if across else {}
 
 
 @functools.cache
 def _exchanger(processes: tuple[int, ...]) -> Callable[[bytes], list[bytes]]:
     import jax
-    from jax.experimental import multihost_utils
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    from jaxllm.mesh import gloo
 
     mesh = Mesh(np.array([jax.local_devices(process)[0] for process in processes]), ("process",))
     sharding = NamedSharding(mesh, PartitionSpec("process"))
-    spread = jax.jit(
-        lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()), compiler_options=compiler_options(mesh)
-    )
+    on_cpu = jax.default_backend() == "cpu"
+    options = gloo.COMPILER_OPTIONS if on_cpu else {}
+    spread = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()), compiler_options=options)
 
     def exchange(block: bytes) -> list[bytes]:
         own = np.frombuffer(block, np.uint8)[None]
@@ -133,33 +121,6 @@ def _exchanger(processes: tuple[int, ...]) -> Callable[[bytes], list[bytes]]:
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise Unavailable(f"lost contact with another process: {error}") from error
 
-    if jax.default_backend() == "cpu" and len(processes) == jax.process_count():
-        # Gloo gives up on a first connection after 30 s. This barrier is the coordinator's, and waits.
-        with multihost_utils.live_devices(jax.devices()):
-            pass
-    with connecting():
+    with gloo.connecting(everyone=len(processes) == jax.process_count()) if on_cpu else contextlib.nullcontext():
         exchange(bytes(_BLOCK))
     return exchange
-
-
-@contextlib.contextmanager
-def connecting() -> Iterator[None]:
-    """Gloo announces each connection on standard output, where results go. Keep those lines out of it."""
-    stdout = os.dup(1)
-    with tempfile.TemporaryFile() as held, open(stdout, "wb") as restored:
-        os.dup2(held.fileno(), 1)
-        try:
-            yield
-        finally:
-            os.dup2(stdout, 1)
-            held.seek(0)
-            restored.writelines(line for line in held if not re.search(rb"\[Gloo\]|peer ranks|^\d*$", line))
-
-
-def _schedule_as_batch() -> None:
-    """Gloo's threads spin on each other's locks. Unless a woken one waits its turn, an exchange costs a time slice."""
-    with contextlib.suppress(AttributeError, OSError):  # not Linux
-        for thread in map(int, os.listdir("/proc/self/task")):
-            with contextlib.suppress(OSError):  # it has ended
-                if os.sched_getscheduler(thread) == os.SCHED_OTHER:
-                    os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))

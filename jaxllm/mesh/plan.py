@@ -3,13 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import Any
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import MeshShape
-
-if TYPE_CHECKING:
-    from jaxllm.models.config import ModelConfig
 
 ALIGNMENT = 32  # the quantization group: MLP and vocabulary ranges never cut one
 POSITION_OFFSET = 2  # learned position tables (OPT) start with two unused rows
@@ -49,7 +46,7 @@ class ShardPlan:
         return max(map(len, self.layers))
 
 
-def plan_shards(config: "ModelConfig", shape: MeshShape, stage_layers: Sequence[int] | None = None) -> ShardPlan:
+def plan_shards(config: Any, shape: MeshShape, stage_layers: Sequence[int] | None = None) -> ShardPlan:
     layers, devices = config.num_hidden_layers, shape.tensor
     if shape.stages > layers:
         raise InvalidArgument(
@@ -74,7 +71,7 @@ def plan_shards(config: "ModelConfig", shape: MeshShape, stage_layers: Sequence[
     return ShardPlan(shape, tuple(range(*ends) for ends in pairwise([0, *accumulate(counts)])), splits)
 
 
-def balance_layers(config: "ModelConfig", speeds: Sequence[float]) -> list[int]:
+def balance_layers(config: Any, speeds: Sequence[float]) -> list[int]:
     """Layers for each stage, so that all take about as long. The head counts as work of the last."""
     attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
     layer = config.hidden_size * (attention + (3 if config.gated_mlp else 2) * config.intermediate_size)
@@ -94,7 +91,7 @@ def _split_evenly(size: int, devices: int) -> Split:
     return Split(size, tuple(range(min(d * width, size), min((d + 1) * width, size)) for d in range(devices)), width)
 
 
-def _split_heads(config: "ModelConfig", devices: int) -> tuple[Split, Split]:
+def _split_heads(config: Any, devices: int) -> tuple[Split, Split]:
     """Query heads, and the KV heads that they need. Every local KV head serves equally many query heads."""
     heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     group = heads // kv_heads

@@ -19,9 +19,10 @@ from jaxllm.engine.step import PAGE_SIZE, Description
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.devices import adopt_mesh, find_devices, free_memory, make_mesh
+from jaxllm.mesh.gloo import GlooLinks
 from jaxllm.mesh.hosts import Hosts, all_hosts
-from jaxllm.mesh.links import Links, connect_links
 from jaxllm.mesh.plan import plan_shards
+from jaxllm.mesh.xla_links import XlaLinks
 from jaxllm.models.config import ModelConfig
 from jaxllm.planning.capacity import Device, choose_mesh
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
@@ -56,7 +57,7 @@ def build_runner(
         _enable_compile_cache()
     options, mesh = _place(options, config, hosts, per_process)
     network, params = hosts.together(lambda: load_network(options, source, config, mesh))
-    shape, platform = network.plan.shape, network.links.platform
+    shape, platform = network.plan.shape, network.platform
     held = replace(options, kernels=network.kernels.name)
     scratch = 0 if platform == "cpu" else scratch_bytes(held, config, network.plan)
     room = min(hosts.gather(_kv_room(network, params, memory, scratch)))
@@ -64,7 +65,7 @@ def build_runner(
     description = Description(str(shape), network.kernels.name, platform, held.quantize)
     if hosts.count > 1:
         hosts.check_same({"kernels": network.kernels.name}, "install jaxllm alike on every host, or use kernels='xla'")
-        connect_links(mesh, hosts)
+        network.links.connect(lambda: hosts.gather(None))
     runner = hosts.together(lambda: DeviceRunner(network, params, limits, description))
     if serving:
         hosts.together(runner.compile_all)
@@ -75,15 +76,15 @@ def load_network(options: Options, source: Source, config: ModelConfig, mesh: Me
     shape, platform = MeshShape(*mesh.devices.shape), mesh.devices.flat[0].platform
     plan = plan_shards(config, shape, options.stage_layers)
     kernels = select_kernels(options.kernels, platform, options.threads, len(mesh.local_devices))
-    if mesh.is_multi_process and isinstance(kernels, NativeKernels):  # see `compiler_options`
+    links = (GlooLinks if platform == "cpu" else XlaLinks)(mesh, options.sync_dtype)
+    if links.identical_programs and isinstance(kernels, NativeKernels):
         kernels = kernels.anonymous()
     if options.adapter:
         source, config = with_adapter(options.adapter, source, config)
     model, tensors = match_tensors(config, source)
     loader = Loader(model, source, tensors, plan, kernels, mesh)
     params = loader.load(loader.formats(options.quantize, options.dtype))
-    links = Links(shape, platform, options.sync_dtype)
-    return Network(model, plan, kernels, links, mesh, exact=options.dtype == "float32", loader=loader), params
+    return Network(model, plan, kernels, links, mesh, platform, exact=options.dtype == "float32", loader=loader), params
 
 
 def _kv_room(network: Network, params: Params, memory: int | None, scratch: int) -> int:
@@ -92,7 +93,7 @@ def _kv_room(network: Network, params: Params, memory: int | None, scratch: int)
     if memory is not None:
         # The layer slots that a short stage leaves empty take no memory on a CPU.
         stage = np.argwhere(network.mesh.devices == network.mesh.local_devices[0])[0, 0]
-        used = len(network.plan.layers[stage]) / network.plan.slots if network.links.platform == "cpu" else 1
+        used = len(network.plan.layers[stage]) / network.plan.slots if network.platform == "cpu" else 1
         weights = used * sum(array.addressable_data(0).nbytes for array in jax.tree.leaves(params))
         free = min(free, max(int(memory / len(network.mesh.local_devices) - weights), 0))
     return free // (math.prod(page.sharding.shard_shape(page.shape)) * page.dtype.itemsize) * PAGE_SIZE

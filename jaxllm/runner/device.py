@@ -11,7 +11,6 @@ import numpy as np
 from jaxllm.base.progress import progress
 from jaxllm.engine.forward import width_at
 from jaxllm.engine.step import SAMPLE, Description, Limits, Output, Step
-from jaxllm.mesh.hosts import compiler_options
 from jaxllm.runner.gradient import trace_backward
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, buckets
@@ -118,7 +117,7 @@ class DeviceRunner:
 
     def _compile(self, bucket: Shape) -> None:
         with jax.set_mesh(self.network.mesh):
-            self._programs[bucket] = self._trace(bucket).lower().compile(compiler_options(self.network.mesh))
+            self._programs[bucket] = self._trace(bucket).lower().compile(self.network.links.compiler_options)
 
     def _trace(self, bucket: Shape) -> jax.stages.Traced:
         if bucket is None:

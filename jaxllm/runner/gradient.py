@@ -26,7 +26,7 @@ class _Sweep:
     """
 
     def __init__(self, network: Network, params: Params, x: jax.Array, length: int, layers: Any) -> None:
-        links = replace(network.links, sync_dtype="float32")  # rounding for the wire has no gradient
+        links = network.links.differentiable()
         self.network = network = replace(network, kernels=DifferentiableKernels(network.kernels), links=links)
         self.model, self.x, self.length, self.layers = network.model.bind(params), x, length, layers
         self.positions = jnp.arange(len(x)) % length
@@ -42,7 +42,7 @@ class _Sweep:
 
         def tick(stage: jax.Array, carried: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             y, inputs = lax.fori_loop(*self._work(stage), layer, (carried[0], carried[2]))
-            return self.network.links.hand_on(y), y, inputs
+            return self.network.links.to_next_stage(y), y, inputs
 
         x = self._enter(self.x)
         inputs = jnp.zeros((self.network.plan.slots, *x.shape), x.dtype)

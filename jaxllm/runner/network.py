@@ -29,13 +29,14 @@ class Network:
     kernels: Kernels
     links: Links
     mesh: Mesh
+    platform: str
     exact: bool  # float32 throughout
     loader: Loader | None = None  # what read the weights, and can read new ones into the same layout
 
     @property
     def dtype(self) -> jnp.dtype:
         """Of activations."""
-        return jnp.dtype(jnp.float32 if self.exact or self.links.platform == "cpu" else jnp.bfloat16)
+        return jnp.dtype(jnp.float32 if self.exact or self.platform == "cpu" else jnp.bfloat16)
 
     @property
     def width(self) -> int:

@@ -118,7 +118,9 @@ def _step(
         def tick(index: jax.Array, carried: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             origin = lax.axis_index(STAGE) - index
             packet = bucket.unpack(jnp.where(origin >= 0, inputs.packets[origin], 0))
-            return _layers(network, model, packet, lax.cond(index > 0, links.hand_on, jnp.copy, carried[0]), carried[1])
+            return _layers(
+                network, model, packet, lax.cond(index > 0, links.to_next_stage, jnp.copy, carried[0]), carried[1]
+            )
 
         x, cache = lax.fori_loop(0, entering["ticks"], tick, (x, state.cache))
         finishing = bucket.unpack(inputs.packets[stages - entering["ticks"]])
@@ -131,13 +133,13 @@ def _step(
         lambda: _sample(network, model, finishing, x, inputs.adjustments),
         nothing,
     )
-    samples = links.agree(samples)
+    samples = links.from_last_device(samples)
     hidden, arriving = x.astype(jnp.float32), state.arriving
     if stages > 1:
         # Handing on makes the stages wait for each other, so it must follow the head, which runs beside the other
         # stages' layers. Only a dependence holds XLA to that: the test of the samples is always true.
         more = (entering["ticks"] < stages) & (samples[0, 0] > jnp.iinfo(jnp.int32).min)
-        arriving = arriving.at[0, : bucket.tokens].set(lax.cond(more, links.hand_on, jnp.copy, x))
+        arriving = arriving.at[0, : bucket.tokens].set(lax.cond(more, links.to_next_stage, jnp.copy, x))
         hidden = lax.cond(finishing["output"] != Output.SAMPLES, links.from_last_stage, jnp.zeros_like, hidden)
     return State(cache, arriving, state.sampled.at[: bucket.rows].set(samples[:, 0])), samples, hidden
 
@@ -189,4 +191,4 @@ def _sample(network: Network, model: Decoder, packet: Packet, x: jax.Array, adju
     index, live = columns(packet["rows"], ROW)["index"], packet["live_rows"]
     logits = model.head(x[index, : model.config.hidden_size], network.shard(live))
     tables = packet["rows"], packet["positions"][index], adjustments, packet["offsets"], live
-    return sample(network.kernels, network.links.platform, logits, *tables)
+    return sample(network.kernels, network.platform, logits, *tables)

@@ -8,16 +8,16 @@ from jax.sharding import PartitionSpec
 
 from jaxllm.base.mesh_shape import AXES, MeshShape
 from jaxllm.mesh.devices import make_mesh
-from jaxllm.mesh.links import Links
+from jaxllm.mesh.gloo import GlooLinks
 
 SHAPE = MeshShape(2, 2)
 X = np.random.default_rng(0).standard_normal((4, 3, 256)).astype(np.float32)  # [device, tokens, width]
 X[:, 0] = 0
 STAGES = X.reshape(2, 2, 3, 256)
 CASES = {
-    "sum": (lambda links, x: links.sum(x, x.dtype), STAGES.sum(axis=1).repeat(2, axis=0)),
-    "join": (Links.join, np.concatenate([STAGES[:, 0], STAGES[:, 1]], axis=-1).repeat(2, axis=0)),
-    "hand_on": (Links.hand_on, np.concatenate([0 * STAGES[0], STAGES[0]])),
+    "all_reduce": (lambda links, x: links.all_reduce(x, x.dtype), STAGES.sum(axis=1).repeat(2, axis=0)),
+    "all_gather": (GlooLinks.all_gather, np.concatenate([STAGES[:, 0], STAGES[:, 1]], axis=-1).repeat(2, axis=0)),
+    "to_next_stage": (GlooLinks.to_next_stage, np.concatenate([0 * STAGES[0], STAGES[0]])),
 }
 
 
@@ -25,7 +25,7 @@ CASES = {
 def test_what_each_sync_dtype_sends(case):
     (move, expected), sizes = CASES[case], {}
     for dtype, error in (("float32", 1e-6), ("bfloat16", 0.02), ("int8", 0.04)):
-        links, spec = Links(SHAPE, "cpu", dtype), PartitionSpec(AXES)
+        links, spec = GlooLinks(make_mesh(SHAPE), dtype), PartitionSpec(AXES)
         function = jax.shard_map(
             lambda x, links=links: move(links, x[0])[None], mesh=make_mesh(SHAPE), in_specs=spec, out_specs=spec
         )

@@ -15,8 +15,8 @@ from jaxllm.cli.plan import command as plan_command
 from jaxllm.engine.step import PAGE_SIZE, Limits
 from jaxllm.kernels.formats import quantized_format
 from jaxllm.kernels.select import select_kernels
-from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import plan_shards
+from jaxllm.mesh.xla_links import XlaLinks
 from jaxllm.models.registry import build_model
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, buckets
@@ -67,7 +67,7 @@ def step(request, tmp_path_factory):
         path: quantized_format(quantize, d.role) if quantize and d.role else stored for path, d in declared.items()
     }
     params = abstract_params(declared, formats, plan, kernels, mesh)
-    network = Network(model, plan, kernels, Links(shape, platform), mesh, exact=dtype == "float32")
+    network = Network(model, plan, kernels, XlaLinks(mesh), mesh, platform, exact=dtype == "float32")
     limits = Limits(PAGES, 8192, 256, PREFILL, shape.stages)
     bucket = next(bucket for bucket in buckets(limits) if bucket.tokens == tokens)
     traced = trace_step(network, params, limits, bucket)
@@ -118,7 +118,7 @@ def test_a_layer_has_two_sums_and_no_other_collective(step):
     assert [(e.primitive.name, e.params["axes"], e.invars[0].aval.dtype) for e in found] == [
         ("psum", (TENSOR,), step.network.dtype)
     ] * 2
-    if step.network.links.platform == "gpu" and step.bucket.tokens <= DECODE:  # nothing for the host to wait on
+    if step.network.platform == "gpu" and step.bucket.tokens <= DECODE:  # nothing for the host to wait on
         assert layers.params["unroll"] == layers.params["length"] == step.network.plan.slots
 
 
@@ -133,4 +133,4 @@ def test_matmuls_accumulate_in_float32_and_never_use_tf32(step):
 
 def test_the_only_foreign_calls_are_the_fused_kernels(step):
     targets = set(re.findall(r"custom_call @\"?([\w.$]+)", step.text)) - {"mhlo.topk"}
-    assert ["triton" in target for target in targets] == [True] * (step.network.links.platform == "gpu")
+    assert ["triton" in target for target in targets] == [True] * (step.network.platform == "gpu")

@@ -21,7 +21,7 @@ from jaxllm.engine.intake import Messages, is_chat
 from jaxllm.engine.outputs import Chunk, Score, join_chunks
 from jaxllm.engine.sampling import Sampling
 
-_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 
 
 class Client(Methods):
@@ -98,7 +98,7 @@ class Client(Methods):
         def run(one: Pass) -> list[np.ndarray]:
             reply = ask(pb.SessionRequest(forward=wire_arrays.pack_forward(one)))
             if reply.error_code:
-                raise error_for(_CODES[reply.error_code])(reply.error)
+                raise error_for(_STATUSES[reply.error_code], reply.error, reply.param, reply.code)
             return wire_arrays.unpack_arrays(reply.forward)
 
         return run, hang_up

@@ -38,7 +38,9 @@ def samplings(count: int, sampling: Any, options: Mapping[str, Any]) -> list[Sam
         raise refuse("sampling", "a jaxllm.Sampling, or a list with one for each prompt", sampling)
     each = given is sampling
     if each and len(given) != count:
-        raise InvalidArgument(f"sampling has {len(given)} entries for {count} prompts; give one, or one for each")
+        raise InvalidArgument(
+            f"sampling has {len(given)} entries for {count} prompts; give one, or one for each", param="sampling"
+        )
     merged = [replace(one, **options) for one in given] * (1 if each else count)
     if each and "seed" not in options:
         return merged

@@ -32,7 +32,15 @@ def check_fields(options: Any) -> None:
         if value is None and not field.metadata["checks_none"]:
             object.__setattr__(options, field.name, field.default)
         elif value is not field.default:
-            object.__setattr__(options, field.name, field.metadata["check"](field.name, value))
+            object.__setattr__(options, field.name, check_field(field, value))
+
+
+def check_field(field: dataclasses.Field, value: Any) -> Any:
+    try:
+        return field.metadata["check"](field.name, value)
+    except InvalidArgument as error:
+        error.param = field.name  # the message may be about a part of it, such as "each key of logit_bias"
+        raise
 
 
 def check_names(declared: Any, names: Iterable[str]) -> None:
@@ -41,11 +49,11 @@ def check_names(declared: Any, names: Iterable[str]) -> None:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(known)}"
-            raise InvalidArgument(f"unknown option {reprlib.repr(name)}; {hint}")
+            raise InvalidArgument(f"unknown option {reprlib.repr(name)}; {hint}", param=name)
 
 
 def refuse(name: str, expected: str, value: object) -> InvalidArgument:
-    return InvalidArgument(f"{name} must be {expected}, got {reprlib.repr(value)}")
+    return InvalidArgument(f"{name} must be {expected}, got {reprlib.repr(value)}", param=name)
 
 
 def integer(low: int, high: int = 2**31 - 1) -> Check:

@@ -2,10 +2,10 @@
 
 import codecs
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
-from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
 
 
@@ -42,15 +42,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def parse_object(text: str | bytes, name: str) -> dict[str, Any]:
+def parse_object(text: str | bytes, name: str, param: str | None = None) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InvalidArgument(f"{name} is not valid JSON: {error.msg} (character {error.pos + 1})") from None
+        raise InvalidArgument(
+            f"{name} is not valid JSON: {error.msg} (character {error.pos + 1})", param=param
+        ) from None
     except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"{name} is not valid JSON: {error}") from None
+        raise InvalidArgument(f"{name} is not valid JSON: {error}", param=param) from None
     if not isinstance(value, dict):
-        raise refuse(name, "a JSON object", value)
+        raise InvalidArgument(f"{name} must be a JSON object, got {reprlib.repr(value)}", param=param)
     return value
 
 

@@ -48,5 +48,5 @@ def run_streaming(engine: Engine, request: Request) -> Iterator[Any]:
 
 def _checked(result: Any) -> Any:
     if isinstance(result, JaxllmError):
-        raise type(result)(*result.args)  # several threads may have been given the same one
+        raise result.copy()
     return result

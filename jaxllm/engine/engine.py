@@ -238,7 +238,7 @@ class Engine:
 
     def _check_open(self) -> None:
         if error := self._error or self.refusal:
-            raise type(error)(*error.args)
+            raise error.copy()
 
     def _check_room(self, count: int) -> None:
         if self._max_queue is None:

@@ -45,7 +45,7 @@ class Intake:
         self.token_ids(sampling.stop_token_ids, "stop_token_ids")
         self.token_ids(list(sampling.logit_bias or ()), "logit_bias")
         if sampling.stop:
-            self._tokenizer("stop strings need")
+            self._tokenizer("stop", "stop strings need")
         ids = ids or self.prompt_ids(prompt, template_kwargs)
         if is_chat(prompt) and sampling.default_length:
             sampling = replace(sampling, max_tokens=None)
@@ -63,20 +63,19 @@ class Intake:
 
     def prompt_ids(self, prompt: Prompt | Messages, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """The ids of a prompt that is not empty and fits the context."""
+        name = "messages" if is_chat(prompt) else "prompt"
         if isinstance(prompt, str) or is_chat(prompt):
-            self._refuse_hopeless(prompt)
-            prompt = self.tokenize(prompt, template_kwargs=template_kwargs) if len(prompt) else []  # type: ignore[arg-type]
-        ids = self.token_ids(prompt, "prompt")
-        self.check_length(len(ids), "prompt")
+            self._refuse_hopeless(prompt, name)
+            prompt = self.tokenize(prompt, True, template_kwargs, name) if len(prompt) else []  # type: ignore[arg-type]
+        ids = self.token_ids(prompt, name)
+        self.check_length(len(ids), name)
         return ids
 
     def check_length(self, length: int, name: str) -> None:
         if not length:
-            raise InvalidArgument(f"{name} is empty; give at least one token")
+            raise InvalidArgument(f"{name} is empty; give at least one token", param=name)
         if length > self.max_context:
-            raise InvalidArgument(
-                f"{name} has {length} tokens, but max_context is {self.max_context}; shorten it or raise max_context"
-            )
+            raise self._too_long(name, f"{length} tokens")
 
     def token_ids(self, ids: Any, name: str) -> list[int]:
         expected = "a list of integer token ids" + (" or a string" if name == "prompt" else "")
@@ -87,25 +86,32 @@ class Intake:
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise refuse(name, expected, ids)
         if array.size and len(wrong := array[(array < 0) | (array >= self.config.vocab_size)]):
-            raise InvalidArgument(f"{name} has the id {wrong[0]}; token ids run from 0 to {self.config.vocab_size - 1}")
+            last = self.config.vocab_size - 1
+            raise InvalidArgument(f"{name} has the id {wrong[0]}; token ids run from 0 to {last}", param=name)
         return array.tolist()
 
     def tokenize(
-        self, text: str | Messages, add_special_tokens: bool = True, template_kwargs: Mapping[str, Any] | None = None
+        self,
+        text: str | Messages,
+        add_special_tokens: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
+        name: str = "text",
     ) -> list[int]:
-        tokenizer = self._tokenizer("text needs")
+        tokenizer = self._tokenizer(name)
         if isinstance(text, str):
-            return tokenizer.encode(text, boolean("add_special_tokens", add_special_tokens))
+            return tokenizer.encode(text, boolean("add_special_tokens", add_special_tokens), name)
         if not is_chat(text):
-            raise refuse("text", "a string or a list of messages", text)
+            raise refuse(name, "a string or a list of messages", text)
         return tokenizer.encode_chat(text, template_kwargs)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._tokenizer("text needs").decode(self.token_ids(token_ids, "token_ids"))
+        return self._tokenizer("token_ids").decode(self.token_ids(token_ids, "token_ids"))
 
-    def _tokenizer(self, who: str) -> Tokenizer:
+    def _tokenizer(self, param: str, who: str = "text needs") -> Tokenizer:
         if self.tokenizer is None:
-            raise InvalidArgument(f"{who} a tokenizer, and this model has none; use token ids, or pass tokenizer=")
+            raise InvalidArgument(
+                f"{who} a tokenizer, and this model has none; use token ids, or pass tokenizer=", param=param
+            )
         return self.tokenizer
 
     def _end_tokens(self, chat: bool) -> Sequence[int]:
@@ -115,18 +121,22 @@ class Intake:
             return (*ends, self.tokenizer.eos_token_id)
         return ends
 
-    def _refuse_hopeless(self, prompt: Any) -> None:
+    def _refuse_hopeless(self, prompt: Any, name: str) -> None:
         """Refuse, without tokenizing it, a text that could not fit even as the longest tokens."""
-        longest = self._tokenizer("text needs").max_token_chars
+        longest = self._tokenizer(name).max_token_chars
         if is_chat(prompt) and len(prompt) > self.max_context:
-            raise InvalidArgument(
-                f"messages has {len(prompt)} entries, but max_context is {self.max_context} tokens; send fewer"
-            )
+            raise self._too_long(name, f"{len(prompt)} entries")
         if (chars := _characters(prompt)) > longest * self.max_context:
-            raise InvalidArgument(
-                f"prompt has {chars} characters, at least {chars // longest} tokens, but max_context is "
-                f"{self.max_context}; shorten it or raise max_context"
-            )
+            raise self._too_long(name, f"{chars} characters, at least {chars // longest} tokens")
+
+    def _too_long(self, name: str, size: str) -> InvalidArgument:
+        """Agents shorten their history on this error. LangChain knows it by its code, and litellm by its words."""
+        return InvalidArgument(
+            f"{name} is longer than the model's context length: it has {size}, but max_context is {self.max_context}; "
+            "shorten it or raise max_context",
+            param=name if name.isidentifier() else None,
+            code="context_length_exceeded",
+        )
 
 
 def _characters(value: Any, depth: int = 4) -> int:

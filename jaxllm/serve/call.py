@@ -123,7 +123,7 @@ class Call:
     def _receive(self, index: int, eager: bool, result: Any) -> None:
         """Runs on the engine's thread. A None follows a request's last result."""
         if isinstance(result, JaxllmError):
-            return self.fail(type(result)(*result.args))  # a copy: a shared one would collect every traceback
+            return self.fail(result.copy())
         self._results.append((index, result))
         if done := self._requests[index].done:
             self._results.append((index, None))

@@ -53,6 +53,7 @@ async def session(
                         reply.forward.CopyFrom(await forward(call, request.forward, pinned, timeout))
             except (InvalidArgument, Overloaded) as error:  # these leave the session as it was
                 reply.error_code, reply.error = outcome_of(error).grpc.value[0], str(error)
+                reply.param, reply.code = error.param or "", error.code
             yield reply
     finally:
         engine.unpin(pinned)

@@ -17,7 +17,7 @@ from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire
 from jaxllm.api.rpc.connection import INFERENCE
 from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES
-from jaxllm.api.rpc.outcomes import CallerLeft, check_size, outcome_of
+from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, CallerLeft, check_size, outcome_of
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import SCORING, Intake
@@ -61,7 +61,7 @@ class Inference:
 
     async def Tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         if request.messages and request.HasField("text"):
-            raise InvalidArgument("the request has text and messages; give one of them")
+            raise InvalidArgument("the request has text and messages; give one of them", param="messages")
         intake, special = call.engine.intake, request.add_special_tokens or not request.HasField("add_special_tokens")
         ids = await asyncio.to_thread(
             lambda: intake.tokenize(wire.unpack_messages(request.messages) or request.text, special)
@@ -115,6 +115,8 @@ def _handler(service: Service, method: MethodDescriptor, answer: Callable[..., A
             raise asyncio.CancelledError from None
         except JaxllmError as error:
             context.set_code(outcome_of(error).grpc)
+            trailers = {CODE_KEY: error.code, PARAM_KEY: error.param}
+            context.set_trailing_metadata([(key, value) for key, value in trailers.items() if value])
             context.set_details(str(error).encode(errors="backslashreplace")[:2000].decode(errors="ignore"))
         return None
 

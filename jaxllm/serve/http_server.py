@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import re
 import socket
 from collections.abc import Iterator
 from typing import Any
@@ -97,16 +96,13 @@ async def _stream(call: Call, request: OpenAIRequest, reply: Reply, scope: Scope
 def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status, and the error in OpenAI's shape."""
     if isinstance(error, JaxllmError):
-        code, _, status = outcome_of(error)
-        message = str(error)
+        status, message, param, code = outcome_of(error).http, str(error), error.param, error.code
     else:
         assert isinstance(error, HTTPException)
-        code, status = "no_such_route", error.status_code
+        status, param, code = error.status_code, None, "no_such_route"
         message = f"{error.detail}; POST to /v1/completions or /v1/chat/completions, or GET /v1/models"
-    # A message about one field starts with its name.
-    field = re.match(r"(?:each (?:\w+ )?of )?([\w.\[\]]+) (?:must|is|has|needs) ", message) if status == 400 else None
     kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return status, {"error": {"message": message, "type": kind, "param": field and field[1], "code": code}}
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 async def _error(http: Request, error: Exception) -> Response:

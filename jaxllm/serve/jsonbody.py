@@ -48,6 +48,8 @@ def check_supported(values: Mapping[str, Any], known: Sequence[str], also_unsupp
     for name, value in values.items():
         if name in unsupported:
             if value not in unsupported[name]:
-                raise InvalidArgument(f"{name} is not supported here, got {reprlib.repr(value)}; leave it out")
+                raise InvalidArgument(
+                    f"{name} is not supported here, got {reprlib.repr(value)}; leave it out", param=name
+                )
         elif name not in known and (close := difflib.get_close_matches(name[:64].lower(), known, 1, 0.88)):
-            raise InvalidArgument(f"unknown field {reprlib.repr(name)}; did you mean {close[0]}?")
+            raise InvalidArgument(f"unknown field {reprlib.repr(name)}; did you mean {close[0]}?", param=name)

@@ -47,7 +47,9 @@ def read_request(data: bytes, chat: bool, model: str, intake: Intake) -> OpenAIR
     with_ids = boolean("return_token_ids", body.get("return_token_ids", intake.tokenizer is None))
     prompts = [_messages(body)] if chat else _prompts(body)
     if len(prompts) * n > MAX_CHOICES:
-        raise InvalidArgument(f"prompt has {len(prompts)} entries and n is {n}; ask for at most {MAX_CHOICES} choices")
+        raise InvalidArgument(
+            f"prompt has {len(prompts)} entries and n is {n}; ask for at most {MAX_CHOICES} choices", param="prompt"
+        )
     chosen = samplings(len(prompts) * n, None, _sampling_options(body, chat))
     switches = {name: body[name] for name in _TEMPLATE_SWITCHES if name in body}
     template_kwargs = _section(body, "chat_template_kwargs") | switches
@@ -63,7 +65,7 @@ def read_request(data: bytes, chat: bool, model: str, intake: Intake) -> OpenAIR
 
 def check_model(name: object, served: str) -> None:
     if name != served:
-        raise NotFound(f"model {reprlib.repr(name)} is not served here; use {served!r}")
+        raise NotFound(f"model {reprlib.repr(name)} is not served here; use {served!r}", param="model")
 
 
 def _section(body: dict[str, Any], name: str) -> dict[str, Any]:
@@ -97,7 +99,7 @@ def _sampling_options(body: dict[str, Any], chat: bool) -> dict[str, Any]:
         count = integer(0, MAX_LOGPROBS)("top_logprobs", body.get("top_logprobs", 0))
         wanted = boolean("logprobs", body.get("logprobs", False))
         if count and not wanted:
-            raise InvalidArgument("top_logprobs needs logprobs to be true")
+            raise InvalidArgument("top_logprobs needs logprobs to be true", param="top_logprobs")
         options["logprobs"] = count if wanted else None
     elif isinstance(wanted := options.get("logprobs"), bool):
         options["logprobs"] = 0 if wanted else None

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from jaxllm.api.rpc.outcomes import CallerLeft, Unauthenticated, outcome_of
+from jaxllm.api.rpc.outcomes import CallerLeft, Unauthenticated
 from jaxllm.base.errors import JaxllmError, Unavailable
 from jaxllm.base.version import VERSION
 from jaxllm.engine.engine import Engine
@@ -59,20 +59,19 @@ class Service:
         """Handle one request in this block. It raises only JaxllmError, and leaving it cancels what still runs."""
         refusal = self._refusal or (None if self.engine else "the server is loading its model; try again soon")
         call = Call(self.engine if self.engine and not refusal else Unavailable(refusal), self._waker)
-        began, outcome = time.monotonic(), outcome_of(CallerLeft()).label
+        began, outcome = time.monotonic(), CallerLeft.code
         self._calls.add(call)
         try:
             self._authenticate(authorization)
             yield call
             outcome = "ok"
         except JaxllmError as error:
-            outcome = outcome_of(error).label
+            outcome = type(error).code  # the class's, so that the labels of the metrics stay few and fixed
             raise
         except Exception as error:
             log.exception("request %s met a bug", call.id)
-            bug = JaxllmError(f"internal error; look for request {call.id} in the server's log")
-            outcome = outcome_of(bug).label
-            raise bug from error
+            outcome = JaxllmError.code
+            raise JaxllmError(f"internal error; look for request {call.id} in the server's log") from error
         finally:
             self._calls.discard(call)
             call.close()

@@ -15,6 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
+from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings, read_text
 
@@ -92,10 +93,11 @@ class ChatTemplate:
         source = source or self._sources.get("default")
         if not source:
             raise InvalidArgument(
-                "the model has no chat template; give one with --chat-template, or send a plain prompt, not messages"
+                "the model has no chat template; give one with --chat-template, or send a plain prompt, not messages",
+                param="messages",
             )
         if not isinstance(messages, list | tuple) or not messages:
-            raise InvalidArgument(f"messages must be a list of at least one message, found {messages!r:.60}")
+            raise refuse("messages", "a list of at least one message", messages)
         messages = [_check_message(message, f"messages[{i}]", source) for i, message in enumerate(messages)]
         continues = options.pop("continue_final_message", False)
         if continues:
@@ -106,12 +108,15 @@ class ChatTemplate:
         try:
             text = template.render(variables)
         except Exception as error:  # a template is a program, and can raise anything
-            raise InvalidArgument(f"the chat template refused these messages: {error!s:.500}") from None
+            raise InvalidArgument(
+                f"the chat template refused these messages: {error!s:.500}", param="messages"
+            ) from None
         if not continues:
             return text
         text, cut, rest = text.rpartition(_CUT.strip())
         if not cut:
-            raise InvalidArgument("continue_final_message cannot work: the chat template leaves out the last message")
+            problem = "continue_final_message cannot work: the chat template leaves out the last message"
+            raise InvalidArgument(problem, param="continue_final_message")
         return text if rest.startswith(" ") else text.rstrip()
 
 
@@ -120,32 +125,38 @@ def _plain(value: Any, name: str) -> Any:
     try:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidArgument(f"{name} must hold only strings, numbers, lists and dicts ({error})") from None
+        raise InvalidArgument(
+            f"{name} must hold only strings, numbers, lists and dicts ({error})", param=name
+        ) from None
 
 
 def _check_options(options: Any) -> dict[str, Any]:
     if not isinstance(options, Mapping) or not all(isinstance(key, str) for key in options):
-        raise InvalidArgument(f"template_kwargs must map variable names to values, found {options!r:.60}")
+        raise InvalidArgument(
+            f"template_kwargs must map variable names to values, found {options!r:.60}", param="template_kwargs"
+        )
     for key in ("messages", "chat_template"):
         if key in options:
-            raise InvalidArgument(f"template_kwargs cannot set {key}, which is an argument of its own")
+            raise InvalidArgument(
+                f"template_kwargs cannot set {key}, which is an argument of its own", param="template_kwargs"
+            )
     switches = ("add_generation_prompt", "continue_final_message")
     for key in switches:
         if not isinstance(options.get(key, False), bool):
-            raise InvalidArgument(f"{key} must be true or false, found {options[key]!r:.60}")
+            raise refuse(key, "true or false", options[key])
     if all(options.get(key) for key in switches):
-        raise InvalidArgument("add_generation_prompt and continue_final_message exclude each other; set only one")
+        raise InvalidArgument(f"{' and '.join(switches)} exclude each other; set only one", param=switches[1])
     return dict(options)
 
 
 def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:
     """A copy of an OpenAI-style message, in the form that templates expect."""
     if not isinstance(message, Mapping):
-        raise InvalidArgument(f"{name} must be an object with a role and content, found {message!r:.60}")
+        raise refuse(name, "an object with a role and content", message)
     role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
     known_to_template = isinstance(role, str) and role and (f"'{role}'" in source or f'"{role}"' in source)
     if role not in ROLES and not known_to_template:  # many templates would drop the message without a word
-        raise InvalidArgument(f"{name}.role must be one of {', '.join(ROLES)}, found {role!r:.60}")
+        raise refuse(f"{name}.role", f"one of {', '.join(ROLES)}", role)
     if role == "developer" and not known_to_template:
         role = "system"
     if isinstance(content, list | tuple):
@@ -153,7 +164,7 @@ def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:
     elif content is None and calls:
         content = ""
     elif not isinstance(content, str):
-        raise InvalidArgument(f"{name}.content must be a string or a list of text parts, found {content!r:.60}")
+        raise refuse(f"{name}.content", "a string or a list of text parts", content)
     # Templates test `'tool_calls' in message`, and clients send nulls for the fields that they do not use.
     checked = {key: value for key, value in message.items() if value is not None}
     if isinstance(calls, list):
@@ -163,7 +174,7 @@ def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:
 
 def _part_text(part: Any, name: str) -> str:
     if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise InvalidArgument(f'{name} must be {{"type": "text", "text": "..."}}, found {part!r:.60}; send only text')
+        raise refuse(name, 'only text, as {"type": "text", "text": "..."}', part)
     return part["text"]
 
 
@@ -193,7 +204,7 @@ def find_templates(
 
 def _given_template(given: Any) -> tuple[dict[str, str], str]:
     if not isinstance(given, str | os.PathLike):
-        raise InvalidArgument(f"chat_template must be a template's text or path, found {given!r:.60}")
+        raise refuse("chat_template", "a template's text or path", given)
     if isinstance(given, str) and ("{{" in given or "{%" in given):
         return {"default": given}, "chat_template"
     path = Path(os.path.expanduser(given))

@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 
+from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings
 from jaxllm.text.chat import ChatTemplate, find_templates
@@ -43,16 +44,18 @@ class Tokenizer:
         """The length of the longest token."""
         return max(map(len, self._backend.get_vocab()), default=1)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, param: str = "text") -> list[int]:
+        """`param` is the field that the text came from, for errors."""
         if not isinstance(text, str):
-            raise InvalidArgument(f"text must be a string, found {text!r:.60}")
+            raise refuse(param, "a string", text)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             code = ord(text[error.start])
             cause = ", as from a byte that is not UTF-8" if 0xDC80 <= code <= 0xDCFF else ""
             raise InvalidArgument(
-                f"the text has a lone surrogate, U+{code:04X}, at character {error.start}{cause}; send valid Unicode"
+                f"the text has a lone surrogate, U+{code:04X}, at character {error.start}{cause}; send valid Unicode",
+                param=param,
             ) from None
         try:
             if len(text) < LONG_TEXT:
@@ -60,13 +63,15 @@ class Tokenizer:
             # Only the batch calls release the GIL.
             return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         except Exception as error:  # tokenizers raises no narrower type
-            raise InvalidArgument(f"the model's tokenizer cannot encode this text ({error}); send token ids") from None
+            raise InvalidArgument(
+                f"the model's tokenizer cannot encode this text ({error}); send token ids", param=param
+            ) from None
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The template writes every special token that it wants, BOS included."""
-        return self.encode(self.template.render(messages, template_kwargs), add_special_tokens=False)
+        return self.encode(self.template.render(messages, template_kwargs), add_special_tokens=False, param="messages")
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         kept = [i for i in ids if self.token_bytes(i) and not (skip_special_tokens and i in self.special_ids)]

@@ -101,31 +101,43 @@ def test_the_next_turn_comes_from_the_prefix_cache(client, llm):
 
 
 @pytest.mark.parametrize(
-    ("call", "message"),
+    ("call", "message", "param"),
     [
-        (lambda model: model.generate(""), "prompt is empty"),
-        (lambda model: model.generate([]), "prompt is empty"),
-        (lambda model: model.generate(["fine", [331]]), "id 331"),
-        (lambda model: model.generate([2**40]), "prompt"),
-        (lambda model: model.generate([1.5]), "integer token ids"),
-        (lambda model: model.generate(None), "integer token ids"),
-        (lambda model: model.generate([5] * 300), "300 tokens"),
-        (lambda model: model.generate("\ud800"), "lone surrogate"),
-        (lambda model: model.generate("a", temprature=1), "did you mean temperature"),
-        (lambda model: model.generate("a", logit_bias={999: 1}), "logit_bias"),
-        (lambda model: model.chat("a"), "messages must be"),
-        (lambda model: model.chat([{"role": "user"}]), r"messages\[0\].content"),
-        (lambda model: model.chat([*CHAT, 3]), r"messages\[2\]"),
-        (lambda model: model.chat(CHAT, template_kwargs=[1]), "template_kwargs"),
-        (lambda model: list(model.stream([-1])), "id -1"),
-        (lambda model: model.tokenize(7), "text must be"),
-        (lambda model: model.detokenize([331]), "id 331"),
+        (lambda model: model.generate(""), "prompt is empty", "prompt"),
+        (lambda model: model.generate([]), "prompt is empty", "prompt"),
+        (lambda model: model.generate(["fine", [331]]), "id 331", "prompt"),
+        (lambda model: model.generate([2**40]), "prompt", "prompt"),
+        (lambda model: model.generate([1.5]), "integer token ids", "prompt"),
+        (lambda model: model.generate(None), "integer token ids", "prompt"),
+        (lambda model: model.generate([5] * 300), "300 tokens, but max_context", "prompt"),
+        (lambda model: model.chat(CHAT * 20), "tokens, but max_context", "messages"),
+        (lambda model: model.generate("\ud800"), "lone surrogate", "prompt"),
+        (lambda model: model.chat([{"role": "user", "content": "\ud800"}]), "lone surrogate", "messages"),
+        (lambda model: model.generate("a", temprature=1), "did you mean temperature", "temprature"),
+        (lambda model: model.generate("a", logit_bias={999: 1}), "logit_bias", "logit_bias"),
+        (lambda model: model.generate("a", logit_bias={9: "1"}), "each value of logit_bias", "logit_bias"),
+        (lambda model: model.chat("a"), "messages must be", "messages"),
+        (lambda model: model.chat([{"role": "user"}]), r"messages\[0\].content", "messages[0].content"),
+        (lambda model: model.chat([*CHAT, 3]), r"messages\[2\]", "messages[2]"),
+        (lambda model: model.chat(CHAT, template_kwargs=[1]), "template_kwargs", "template_kwargs"),
+        (lambda model: list(model.stream([-1])), "id -1", "prompt"),
+        (lambda model: model.tokenize(7), "text must be", "text"),
+        (lambda model: model.detokenize([331]), "id 331", "token_ids"),
     ],
 )
-def test_a_client_raises_what_the_library_does(client, llm, call, message):
+def test_a_client_raises_what_the_library_does(client, llm, call, message, param):
     for model in (llm, client):
-        with pytest.raises(jaxllm.InvalidArgument, match=message):
+        with pytest.raises(jaxllm.InvalidArgument, match=message) as caught:
             call(model)
+        assert caught.value.param == param
+        assert caught.value.code == ("context_length_exceeded" if "max_context" in message else "invalid")
+
+
+def test_a_sessions_error_has_its_param_and_code(client, llm):
+    for model in (llm, client):
+        with model.session() as session, pytest.raises(jaxllm.InvalidArgument) as caught:
+            session.forward([5] * 300)
+        assert (caught.value.param, caught.value.code) == ("x", "context_length_exceeded")
 
 
 def test_sizes(client):

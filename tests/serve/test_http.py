@@ -156,6 +156,15 @@ def test_a_400_names_the_field(http, chat, name, value):
     assert (reply.status_code, error["type"], error["param"]) == (400, "invalid_request_error", name)
 
 
+@pytest.mark.parametrize("content", ["Paris, " * 100, "a" * 10**5], ids=["tokenized", "hopeless"])
+def test_a_prompt_past_the_context_is_told_as_frameworks_expect(api, http, content):
+    with pytest.raises(openai.BadRequestError, match="is longer than the model's context length") as caught:
+        api.chat.completions.create(model="tiny", messages=[{"role": "user", "content": content}])
+    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
+    metrics = http.get("/metrics").text
+    assert 'method="/v1/chat/completions",outcome="invalid"' in metrics and "context_length" not in metrics
+
+
 @pytest.mark.parametrize(
     ("route", "body", "status", "message"),
     [

@@ -14,7 +14,7 @@ from google.protobuf.descriptor import MethodDescriptor
 
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES, ClientOptions
-from jaxllm.api.rpc.outcomes import check_size, error_for
+from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, check_size, error_for
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.jsonfile import read_bytes
@@ -29,7 +29,7 @@ class Connection:
     def __init__(self, address: str, options: ClientOptions) -> None:
         match = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address) if isinstance(address, str) else None
         if not match or not 0 < int(match[2]) < 65536:
-            raise refuse("the server's address", "HOST:PORT of its gRPC port, such as localhost:50051", address)
+            raise refuse("address", "HOST:PORT of a server's gRPC port, such as localhost:50051", address)
         self._address, self._timeout, self._closed = address, options.timeout, False
         self._metadata = [("authorization", f"Bearer {options.api_key}")] if options.api_key else []
         settings = {
@@ -43,7 +43,7 @@ class Connection:
         if options.tls or options.ca_file:
             roots = read_bytes(Path(options.ca_file)) if options.ca_file else None
             if roots is not None and b"-----BEGIN" not in roots:
-                raise InvalidArgument(f"ca_file {options.ca_file} holds no PEM certificate")
+                raise InvalidArgument(f"ca_file {options.ca_file} holds no PEM certificate", param="ca_file")
             self._channel = grpc.secure_channel(f"dns:///{address}", grpc.ssl_channel_credentials(roots), [*settings])
         else:
             self._channel = grpc.insecure_channel(f"dns:///{address}", [*settings])
@@ -128,14 +128,15 @@ class Connection:
                 raise Unavailable("the client was closed") from None
             if not isinstance(error, grpc.Call):
                 raise
-            code, details = error.code(), error.details()
-            if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+            status, details = error.code(), error.details()
+            if status == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise self._late() from None
-            if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                 if "failed to connect" in details:
                     details += "; check that a server has this gRPC port, and whether it uses TLS"
                 raise Unavailable(f"{self._address} is unavailable: {details}") from None
-            raise error_for(code)(details) from None
+            trailers = dict(error.trailing_metadata() or ())
+            raise error_for(status, details, trailers.get(PARAM_KEY), trailers.get(CODE_KEY)) from None
 
 
 def _rpc(channel: grpc.Channel, method: MethodDescriptor) -> Any:

@@ -51,7 +51,7 @@ def pack_prompt(prompt: Any) -> dict[str, Any]:
 def unpack_prompt(request: pb.GenerateRequest | pb.ScoreRequest) -> Any:
     given = [field.name for field, _ in request.ListFields() if field.name in ("prompt", "token_ids", "messages")]
     if len(given) > 1:
-        raise InvalidArgument(f"the request has {' and '.join(given)}; give one of them")
+        raise InvalidArgument(f"the request has {' and '.join(given)}; give one of them", param=given[1])
     if request.messages:
         return unpack_messages(request.messages)
     return request.prompt if request.HasField("prompt") else list(request.token_ids)
@@ -61,7 +61,9 @@ def pack_text(text: str, name: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InvalidArgument(f"{name} has a lone surrogate at character {error.start}; send valid Unicode") from None
+        raise InvalidArgument(
+            f"{name} has a lone surrogate at character {error.start}; send valid Unicode", param=name
+        ) from None
     return text
 
 
@@ -81,7 +83,9 @@ def pack_messages(messages: Iterable[Any]) -> list[pb.Message]:
         name = f"messages[{index}]"
         if not isinstance(message, Mapping):
             raise refuse(name, "an object with a role and content", message)
-        plain = {key: pack_text(text, name) for key in ("role", "content") if isinstance(text := message.get(key), str)}
+        plain = {
+            key: pack_text(text, "messages") for key in ("role", "content") if isinstance(text := message.get(key), str)
+        }
         extra = {key: value for key, value in message.items() if key not in plain}
         packed.append(pb.Message(**plain, extra_json=pack_json(extra or None, name)))
     return packed
@@ -104,7 +108,7 @@ def pack_json(values: Any, name: str) -> str:
 
 
 def unpack_json(text: str, name: str) -> dict[str, Any] | None:
-    return parse_object(text, name) if text else None
+    return parse_object(text, name, param=name) if text else None
 
 
 def pack_output(output: Chunk | Completion, request_id: str) -> pb.GenerateResponse:

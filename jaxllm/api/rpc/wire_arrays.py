@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.base.arrays import FLOATS, named_dtype
-from jaxllm.base.declare import one_of
+from jaxllm.base.declare import one_of, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.forward import Pass
 
@@ -21,11 +21,12 @@ def pack_tensor(array: np.ndarray) -> pb.Tensor:
 def unpack_tensor(tensor: pb.Tensor, name: str) -> np.ndarray:
     dtype, data = named_dtype(_dtype(f"{name}.dtype", tensor.dtype)), tensor.data
     if len(tensor.shape) not in (1, 2) or min(tensor.shape) < 1:
-        raise InvalidArgument(f"{name}.shape must be [tokens] or [tokens, width], got {list(tensor.shape[:8])}")
+        raise refuse(f"{name}.shape", "[tokens] or [tokens, width]", list(tensor.shape[:8]))
     if len(data) != (size := math.prod(tensor.shape) * dtype.itemsize):
         raise InvalidArgument(
             f"{name}.data has {len(data)} bytes, but {dtype.name} {list(tensor.shape)} takes {size}; "
-            "send its values row by row, little-endian"
+            "send its values row by row, little-endian",
+            param=f"{name}.data",
         )
     return np.frombuffer(data, dtype).reshape(tensor.shape)
 
@@ -41,7 +42,7 @@ def pack_backward(one: Pass) -> pb.BackwardRequest:
 
 def unpack_forward(request: pb.ForwardRequest) -> Pass:
     if request.head and (request.all_layers or request.HasField("layers")):
-        raise InvalidArgument("head runs no layers; leave out layers and all_layers")
+        raise InvalidArgument("head runs no layers; leave out layers and all_layers", param="head")
     return Pass(unpack_tensor(request.x, "x"), _layers(request), request.all_layers, request.head)
 
 

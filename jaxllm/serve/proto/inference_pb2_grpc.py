@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class InferenceStub(object):
     """If the server has an API key, send it as the metadata "authorization: Bearer KEY".
+    A call that fails has the trailing metadata "jaxllm-code", the cause, and "jaxllm-param" if one field is at fault.
     """
 
     def __init__(self, channel):
@@ -84,6 +85,7 @@ class InferenceStub(object):
 
 class InferenceServicer(object):
     """If the server has an API key, send it as the metadata "authorization: Bearer KEY".
+    A call that fails has the trailing metadata "jaxllm-code", the cause, and "jaxllm-param" if one field is at fault.
     """
 
     def Generate(self, request, context):
@@ -93,7 +95,7 @@ class InferenceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """Each reply holds what is new since the last: one token, or several for a reader that has fallen behind.
+        """Each reply holds what is new since the last: one token, or several for a slow reader or on a busy server.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -201,6 +203,7 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
     """If the server has an API key, send it as the metadata "authorization: Bearer KEY".
+    A call that fails has the trailing metadata "jaxllm-code", the cause, and "jaxllm-param" if one field is at fault.
     """
 
     @staticmethod

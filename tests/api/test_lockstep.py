@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,11 +11,11 @@ from safetensors.numpy import load_file, save_file
 
 import jaxllm
 from tests import tiny
-from tests.cluster import script
-from tests.cluster.processes import JAXLLM, cluster_flags, namespaces, run_together
+from tests.api import script
+from tests.cluster.processes import JAXLLM, run_together
 
-ON_TWO = [f"{model} {mesh}" for mesh in ("2x4", "2x1", "1x2") for model in ("llama", "bloom")]
-ON_THREE = ["llama 3x1", "bloom 3x1"]
+# A process gets its virtual devices for its first mesh, so the largest comes first.
+ON_TWO = ["bloom 2x4", "llama 1x2"]  # `conversation` and `unequal` run llama on 2x1
 
 
 @pytest.fixture(scope="module")
@@ -59,20 +58,17 @@ def expected(folder):
     return tokens
 
 
-def launch(count, *arguments):
-    (run,) = run_together([[*JAXLLM, "launch", "-n", count, "--", sys.executable, *arguments]])
-    assert run.returncode == 0, run.stderr
-    return run.stdout
-
-
 def run_cases(folder, count, cases):
-    assert launch(count, "-m", script.__name__, folder, *cases) == ""
+    (run,) = run_together(
+        [[*JAXLLM, "launch", "-n", count, "--", sys.executable, "-m", script.__name__, folder, *cases]]
+    )
+    assert (run.returncode, run.stdout) == (0, ""), run.stderr
     return [json.loads((folder / f"{index}-of-{count}.json").read_text()) for index in range(count)]
 
 
 @pytest.fixture(scope="module")
 def two(folder):
-    return run_cases(folder, 2, [*ON_TWO, "mistakes", "conversation", "unequal", "training", "alone"])
+    return run_cases(folder, 2, [*ON_TWO, "mistakes", "conversation", "unequal", "training", "alone", "example"])
 
 
 @pytest.mark.parametrize("case", ON_TWO)
@@ -80,8 +76,16 @@ def test_two_processes_give_the_tokens_of_one(two, expected, case):
     assert two[0][case] == two[1][case] == expected[case.split()[0]]
 
 
-def test_three_processes_give_the_tokens_of_one(folder, expected):
-    assert run_cases(folder, 3, ON_THREE) == [{case: expected[case.split()[0]] for case in ON_THREE}] * 3
+@pytest.mark.parametrize(
+    ("count", "cases"),
+    [
+        (3, ["llama 3x1"]),
+        pytest.param(3, ["bloom 3x1"], marks=pytest.mark.slow),
+        pytest.param(2, ["llama 2x4", "llama 2x1", "bloom 2x1", "bloom 1x2"], marks=pytest.mark.slow),
+    ],
+)
+def test_other_meshes_give_the_tokens_of_one_process(folder, expected, count, cases):
+    assert run_cases(folder, count, cases) == [{case: expected[case.split()[0]] for case in cases}] * count
 
 
 def test_unequal_stages_from_folders_that_hold_only_their_own_files(two, expected):
@@ -141,27 +145,5 @@ def test_every_process_is_told_the_cause(two, group, case, message):
         assert re.match(message, own[group][case]), own[group][case]
 
 
-def test_the_example(folder):
-    example = Path(__file__).parents[2] / "examples" / "multi_host.py"
-    joined = f"import jax, runpy, {script.__name__} as s; jax.distributed.initialize = s.join_launch; "
-    output = launch(2, "-c", f"{joined}runpy.run_path({str(example)!r})", folder / "llama")
-    first, second = ([line[4:] for line in output.split("\n") if line.startswith(f"[{i}] ")] for i in range(2))
-    assert first == second and first[0].startswith("{'stage': 2")
-
-
-def test_hosts_with_addresses_of_their_own(tiny_llama, llm):
-    command = [*JAXLLM, "generate", "Hello", "--model", tiny_llama, "--mesh", "1x2", "--dtype", "float32", "--stats"]
-    command += ["--max-tokens", 6, "--seed", 1, "--ignore-eos", "--max-step-tokens", 4]
-    with namespaces(2) as hosts:
-        flags = cluster_flags(2, hosts[0].address)
-        runs = run_together([[*host.enter, *command, *own] for host, own in zip(hosts, flags, strict=True)])
-    assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]
-    assert [run.stdout for run in runs] == [
-        llm.generate("Hello", max_tokens=6, seed=1, ignore_eos=True).text + "\n",
-        "",
-    ]
-    rows = re.findall(r"^ +(\d+|average) +([\d.]+) +([\d.]+) +([\d.]+) +(\S+ k?B) +(\S+ k?B)", runs[0].stderr, re.M)
-    assert [row[0] for row in rows] == [*"123456", "average"] and "* Estimated" in runs[0].stderr
-    for _, total, compute, transfer, _, _ in rows:
-        assert float(transfer) > 0 and float(compute) + float(transfer) == pytest.approx(float(total), abs=0.02)
-    assert rows[-1][4:] == ("3.53 kB",) * 2  # 4 bytes x (9 sums of 72, 192 logits, a sample's 42)
+def test_the_example(two):
+    assert two[0]["example"] == two[1]["example"] and two[0]["example"].startswith("{'stage': 2")

@@ -1,10 +1,14 @@
 """A research script, run by each process: script.py FOLDER CASE... It writes what each case gave, or its error."""
 
+import contextlib
+import io
 import json
 import os
+import runpy
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,10 +22,11 @@ SMALL = {"dtype": "float32", "max_step_tokens": 4, "kv_cache_tokens": 128}
 PROMPTS = [random_ids(length, length) for length in (1, 19, 6)]
 
 
-def join_launch(initialize=jax.distributed.initialize):
+def join_launch():
     """With explicit values, so that JAX looks for no cluster."""
     count, index = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("SIZE", "RANK"))
-    initialize(os.environ["JAX_COORDINATOR_ADDRESS"], count, index, cluster_detection_method="deactivate")
+    address = os.environ["JAX_COORDINATOR_ADDRESS"]
+    jax.distributed.initialize(address, count, index, cluster_detection_method="deactivate")
 
 
 def tokens(llm):
@@ -133,6 +138,19 @@ def alone():
     mesh = jax.sharding.Mesh(np.array([jax.local_devices()[:1]]), ("stage", "tensor"))
     with jaxllm.LLM(folder / "llama", mesh=mesh, **SMALL) as llm:
         return llm.generate(PROMPTS[0], max_tokens=1 + me, temperature=0).token_ids
+
+
+def example():
+    """What it prints. These processes have already joined."""
+    path = str(Path(__file__).parents[2] / "examples" / "multi_host.py")
+    with (
+        mock.patch("jax.distributed.initialize") as initialize,
+        mock.patch("sys.argv", [path, str(folder / "llama")]),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(path)
+    initialize.assert_called_once()
+    return printed.getvalue()
 
 
 def on_mesh(model, mesh):

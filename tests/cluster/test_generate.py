@@ -1,0 +1,25 @@
+"""`jaxllm generate --coordinator` on hosts in network namespaces."""
+
+import re
+
+import pytest
+
+from tests.cluster.processes import JAXLLM, cluster_flags, namespaces, run_together
+
+
+def test_hosts_with_addresses_of_their_own(tiny_llama, llm):
+    command = [*JAXLLM, "generate", "Hello", "--model", tiny_llama, "--mesh", "1x2", "--dtype", "float32", "--stats"]
+    command += ["--max-tokens", 6, "--seed", 1, "--ignore-eos", "--max-step-tokens", 4]
+    with namespaces(2) as hosts:
+        flags = cluster_flags(2, hosts[0].address)
+        runs = run_together([[*host.enter, *command, *own] for host, own in zip(hosts, flags, strict=True)])
+    assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]
+    assert [run.stdout for run in runs] == [
+        llm.generate("Hello", max_tokens=6, seed=1, ignore_eos=True).text + "\n",
+        "",
+    ]
+    rows = re.findall(r"^ +(\d+|average) +([\d.]+) +([\d.]+) +([\d.]+) +(\S+ k?B) +(\S+ k?B)", runs[0].stderr, re.M)
+    assert [row[0] for row in rows] == [*"123456", "average"] and "* Estimated" in runs[0].stderr
+    for _, total, compute, transfer, _, _ in rows:
+        assert float(transfer) > 0 and float(compute) + float(transfer) == pytest.approx(float(total), abs=0.02)
+    assert rows[-1][4:] == ("3.53 kB",) * 2  # 4 bytes x (9 sums of 72, 192 logits, a sample's 42)

@@ -31,14 +31,14 @@ def command(positional: str | None, **values: Any) -> int:
     serving = Serving(server.max_queue, server.queue_timeout)
     fixed, leading = given(ClusterOptions, values), given(LeaderOptions, values)
     if leading:
-        from jaxllm.cluster.leader import Leader
+        from jaxllm.cluster.elastic import ElasticPolicy
 
         if "cluster_port" not in leading:
             raise InvalidArgument(f"{_first_flag(leading)} is for a leader of workers; give --cluster-port too")
         if fixed:
             raise InvalidArgument(f"{_first_flag(fixed)} is for a fixed mesh, and --cluster-port for workers; give one")
-        leader = Leader(options, LeaderOptions(**token_from_environment() | leading), serving)
-        return serve(leader.start, options.model, server, workers=leader.workers)
+        policy = ElasticPolicy(options, LeaderOptions(**token_from_environment() | leading), serving)
+        return serve(policy.start, options.model, server, workers=policy.leader.status)
     if cluster := find_cluster(ClusterOptions(**fixed)):
         _serve_on_fixed_mesh(cluster, options, server, serving)
     return serve(partial(start_engine, options, serving), options.model, server)
@@ -47,19 +47,19 @@ def command(positional: str | None, **values: Any) -> int:
 def _serve_on_fixed_mesh(
     cluster: ClusterOptions, options: Options, server: ServerOptions, serving: Serving
 ) -> NoReturn:
-    from jaxllm.cluster.fixed import Followers, follow_process_0
+    from jaxllm.cluster.fixed import FixedPolicy, run_member
     from jaxllm.serve.server import exit_now, serve
 
-    followers, failure = None, None
+    policy, failure = None, None
     try:
-        if (member := join(cluster, options.mesh)).process_id:
-            exit_now(follow_process_0(member, options))
-        followers = Followers(member)
-        status = serve(partial(followers.start, options, serving), options.model, server, peers=followers)
+        if (joined := join(cluster, options.mesh)).process_id:
+            exit_now(run_member(joined, options))
+        policy = FixedPolicy(joined, options, serving)
+        status = serve(policy.start, options.model, server, shutdown=policy.shutdown)
     except (JaxllmError, OSError) as error:
         status, failure = report(error), error
-    if followers:
-        followers.dismiss(failure)
+    if policy:
+        policy.leader.dismiss(failure)  # JAX aborts a process that outlives process 0
     exit_now(status)  # JAX's own exit would wait for processes that are gone
 
 

@@ -1,35 +1,47 @@
-"""Typed messages over TCP. A message is a dataclass, sent as JSON with its arrays behind it as raw bytes.
+"""Typed messages over TCP.
 
-The receiver names the classes that it expects, and checks each field against its annotation. Nothing is unpickled.
+A frame is a fixed prefix, a MessagePack header, and the raw bytes of the message's arrays. The header holds the name
+of the message's class and its fields, where an array appears as its dtype, its shape and the offset of its bytes. So
+arrays of any size are read in place, without a copy.
+
+The receiver names the classes that it expects, and msgspec checks each field against its annotation.
 """
 
 import contextlib
-import dataclasses
-import enum
 import functools
-import json
 import math
 import socket
 import struct
 import threading
-import typing
-from collections.abc import Callable
-from types import UnionType
-from typing import Any
+from typing import Annotated, Any, get_origin
 
+import msgspec
 import numpy as np
-
-from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 MAX_BYTES = 1 << 34  # of a message
+STRANGER_BYTES = 4096  # of a message from a side that has not proved who it is
 
-_PREFIX = struct.Struct("<4sIQ")  # the magic, then the bytes of the JSON and of the whole body
-_MAGIC = b"jxl1"
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+
+_PREFIX = struct.Struct("<4sIQ")  # the magic, the bytes of the header, and the bytes of the header and the arrays
+_MAGIC = b"jxl2"  # the digit is the version of the framing
 _ALIGNMENT = 16
-_DTYPES = (ROW, ADJUSTMENT, SAMPLE, *map(np.dtype, ("<i4", "<f4", "<i8", "<f8", "<u4", "u1", "?")))
-_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+_HEADER = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 
-Reader = Callable[[Any, memoryview], Any]  # from a JSON value and the bytes of the arrays
+
+class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The base of the cluster's own messages. A dataclass, such as `Step`, can be sent too."""
+
+
+class OtherFraming(ConnectionError):
+    """The other side is a version of jaxllm whose messages this one cannot read."""
+
+
+class _Array(Message, frozen=True, array_like=True):
+    dtype: bytes
+    shape: tuple[Natural, ...]
+    offset: Natural
 
 
 class Channel:
@@ -42,20 +54,24 @@ class Channel:
         self._sending = threading.RLock()  # a signal handler may send
 
     def send(self, message: Any) -> None:
-        """Send a dataclass, or what `encode` made of one."""
+        """Send a message, or the frame that `encode` made of one."""
         frame = message if isinstance(message, bytes) else encode(message)
         with self._sending:
             self.socket.sendall(frame)
 
     def receive(self, *expected: type) -> Any:
-        magic, text, size = _PREFIX.unpack(self._read(_PREFIX.size))
-        if magic != _MAGIC or not text <= size <= self.max_bytes:
+        magic, header_size, size = _PREFIX.unpack(self._read(_PREFIX.size))
+        if magic != _MAGIC and magic[:3] == _MAGIC[:3]:
+            raise OtherFraming("the other side runs another version of jaxllm")
+        if magic != _MAGIC or not header_size <= size <= self.max_bytes:
             raise ConnectionError("the other side does not speak jaxllm's cluster protocol")
         body = self._read(size)
+        restore = functools.partial(_restore, body[header_size + _padding(header_size) :])
         try:
-            name, fields = json.loads(bytes(body[:text]))
-            return _reader({kind.__name__: kind for kind in expected}[name])(fields, body[text:])
-        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            name, fields = _HEADER.decode(body[:header_size])
+            kind = {kind.__name__: kind for kind in expected}[name]
+            return msgspec.msgpack.decode(fields, type=kind, dec_hook=restore)
+        except (msgspec.DecodeError, ValueError, LookupError, OverflowError, RecursionError) as error:
             raise ConnectionError(f"the other side sent an unexpected message ({error!r:.200})") from None
 
     def close(self) -> None:
@@ -72,56 +88,66 @@ class Channel:
         return whole
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """A name is taken at its IPv4 address, if it has one. "::" is every interface of both families."""
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=address[0] == "::")
+
+
 def encode(message: Any) -> bytes:
     arrays: list[bytes] = []
 
-    def plain(value: Any) -> Any:
+    def describe(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             offset = sum(map(len, arrays))
-            arrays.extend((value.tobytes(), bytes(-value.nbytes % _ALIGNMENT)))
-            return _CODES[value.dtype], value.shape, offset
+            arrays.extend((value.tobytes(), bytes(_padding(value.nbytes))))
+            return _Array(_describe_dtype(value.dtype), value.shape, offset)
+        if isinstance(value, np.generic):
+            return value.item()
         if isinstance(value, range):
             return value.start, value.stop, value.step
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+        raise TypeError(f"a {type(value).__name__} cannot be sent to another host")
 
-    text = json.dumps([type(message).__name__, message], default=plain, check_circular=False).encode()
-    text += b" " * (-len(text) % _ALIGNMENT)
-    return b"".join((_PREFIX.pack(_MAGIC, len(text), len(text) + sum(map(len, arrays))), text, *arrays))
+    header = msgspec.msgpack.encode((type(message).__name__, message), enc_hook=describe)
+    body = (header, bytes(_padding(len(header))), *arrays)
+    return b"".join((_PREFIX.pack(_MAGIC, len(header), sum(map(len, body))), *body))
+
+
+def _restore(arrays: memoryview, kind: type, value: Any) -> Any:
+    """msgspec calls this for the types that it does not know."""
+    if kind is range:
+        return range(*value)
+    if (get_origin(kind) or kind) is np.ndarray:
+        array = msgspec.convert(value, _Array)
+        return np.frombuffer(arrays, _read_dtype(array.dtype), math.prod(array.shape), array.offset).reshape(
+            array.shape
+        )
+    raise TypeError(f"a {kind} cannot come from another host")
 
 
 @functools.cache
-def _reader(kind: Any) -> Reader:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (UnionType, typing.Union):  # X | None
-        some = _reader(arguments[0])
-        return lambda value, data: None if value is None else some(value, data)
-    if origin in (list, tuple):  # of one type
-        each = _reader(arguments[0])
-        return lambda value, data: origin(each(item, data) for item in value)
-    if origin is dict:
-        each = _reader(arguments[1])
-        return lambda value, data: {key: each(item, data) for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        readers = [_reader(hints[field.name]) for field in dataclasses.fields(kind)]
-        return lambda value, data: kind(*[read(item, data) for read, item in zip(readers, value, strict=True)])
-    if kind is np.ndarray:
-        return _array
-    if kind is range:
-        return lambda value, data: range(*value)
-    if kind is Any:
-        return lambda value, data: value
-    if issubclass(kind, enum.Enum):
-        return lambda value, data: kind(value)
-    return functools.partial(_scalar, kind)
+def _describe_dtype(dtype: np.dtype) -> bytes:
+    """As a .npy file describes it, in JSON."""
+    description = msgspec.json.encode(dtype_to_descr(dtype))
+    _read_dtype(description)  # so that the sender hears of a dtype that would be refused
+    return description
 
 
-def _array(value: Any, data: memoryview) -> np.ndarray:
-    code, shape, offset = value
-    return np.frombuffer(data, _DTYPES[code], math.prod(shape), offset).reshape(shape)
+@functools.lru_cache(maxsize=64)
+def _read_dtype(description: bytes) -> np.dtype:
+    try:
+        dtype = descr_to_dtype(msgspec.json.decode(description))
+    except (TypeError, SyntaxError, AssertionError) as error:  # NumPy's ways to say that it is malformed
+        raise ValueError(f"{description!r} is not a dtype") from error
+    if not _is_numeric(dtype):
+        raise ValueError(f"an array must hold numbers or records of numbers, not {dtype}")
+    return dtype
 
 
-def _scalar(kind: type, value: Any, data: memoryview) -> Any:
-    if type(value) is not kind and (kind, type(value)) != (float, int):
-        raise TypeError(f"{type(value).__name__} in place of {kind.__name__}")
-    return value
+def _is_numeric(dtype: np.dtype) -> bool:
+    return all(_is_numeric(dtype[name].base) for name in dtype.names) if dtype.names else dtype.kind in "biuf"
+
+
+def _padding(size: int) -> int:
+    return -size % _ALIGNMENT

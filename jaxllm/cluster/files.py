@@ -5,11 +5,12 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.jsonfile import read_json
-from jaxllm.cluster.channel import Channel, encode
+from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.messages import Failed, Read, Result, SharedFolder
 from jaxllm.weights.checkpoint import MANIFEST, WEIGHTS
 from jaxllm.weights.folder import Folder, is_inside
@@ -43,9 +44,7 @@ def share_adapter(name: str) -> SharedFolder:
     if not folder.file(_ADAPTER_CONFIG):
         raise InvalidArgument(f"adapter {name} has no {_ADAPTER_CONFIG}; give a folder from peft's save_pretrained()")
     files = (_ADAPTER_CONFIG, next(filter(folder.file, _ADAPTER_WEIGHTS), None))
-    stamps: dict[str, tuple[int, ...]] = {
-        file: stamp for file in files if file and (stamp := _stamp(folder.local(file)))
-    }
+    stamps = {file: stamp for file in files if file and (stamp := _stamp(folder.local(file)))}
     return SharedFolder(name if folder.root == _root(name) else str(folder.root), stamps)
 
 
@@ -83,7 +82,8 @@ class _LeaderFolder(Mirror):
     def __init__(self, option: str, shared: SharedFolder, connect: Callable[[], Channel]) -> None:
         from huggingface_hub import constants
 
-        cache = Path(constants.HF_ASSETS_CACHE, "jaxllm", hashlib.sha256(encode(shared)).hexdigest()[:32]).absolute()
+        version = hashlib.sha256(msgspec.json.encode(shared)).hexdigest()[:32]
+        cache = Path(constants.HF_ASSETS_CACHE, "jaxllm", version).absolute()
         super().__init__(shared.name, cache / "files", cache / "parts")
         self._option, self._files, self._connect = option, shared.files, connect
 

@@ -1,4 +1,9 @@
-"""Opens channels. Each side proves that it has the token, without sending it, and the versions must be equal."""
+"""Opens channels between processes that share a token and a version.
+
+The token is never sent. Each side sends a random challenge, and proves that it has the token with an HMAC of both
+challenges. A proof lets whoever holds it test guesses of the token offline, so the caller goes first: a stranger who
+connects gets a challenge and a refusal, and nothing that depends on the token.
+"""
 
 import functools
 import hmac
@@ -9,33 +14,32 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib.metadata import version
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.version import VERSION
-from jaxllm.cluster.channel import MAX_BYTES, Channel
+from jaxllm.cluster.channel import MAX_BYTES, STRANGER_BYTES, Channel, Message, OtherFraming, listen
 
 log = logging.getLogger(__name__)
 
 HANDSHAKE_SECONDS = 30.0
-_STRANGER_BYTES = 4096  # of a message from a side that has proved nothing yet
 
 
-@dataclass(frozen=True)
-class Greeting:
+class Challenge(Message, frozen=True):
+    nonce: str
+
+
+class Proof(Message, frozen=True):
+    digest: bytes
     version: str
-    challenge: str
 
 
-@dataclass(frozen=True)
-class Proof:
-    digest: str
+_REFUSAL = Proof(b"", "")
 
 
 def connect(address: tuple[str, int], token: str, timeout: float = HANDSHAKE_SECONDS) -> Channel:
     """Raises OSError where another try may help, and InvalidArgument for a wrong token or version."""
-    return _shake_hands(socket.create_connection(address, timeout), token, "caller", "listener")
+    return _shake_hands(socket.create_connection(address, timeout), token, listening=False)
 
 
 class Listener:
@@ -43,9 +47,7 @@ class Listener:
 
     def __init__(self, host: str, port: int, token: str, handle: Callable[[Channel], None]) -> None:
         try:
-            found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-            family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-            self._socket = socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+            self._socket = listen(host, port)
         except (OSError, UnicodeError) as error:
             code = getattr(error, "errno", None) or 0
             reason = os.strerror(code) if code > 0 else error
@@ -69,36 +71,43 @@ class Listener:
         with connection:
             try:
                 connection.settimeout(HANDSHAKE_SECONDS)
-                self._handle(_shake_hands(connection, self._token, "listener", "caller"))
+                self._handle(_shake_hands(connection, self._token, listening=True))
             except InvalidArgument as error:
                 log.warning("refused %s: %s", peer, error)
             except OSError as error:
                 log.debug("dropped %s: %s", peer, error)
 
 
-@functools.cache
-def _version() -> str:
-    return f"jaxllm {VERSION} with jax {version('jax')}"
-
-
-def _shake_hands(connection: socket.socket, token: str, own_role: str, other_role: str) -> Channel:
-    def digest(role: str, *challenges: str) -> str:
-        return hmac.new(token.encode(), ascii((role, challenges)).encode(), "sha256").hexdigest()
+def _shake_hands(connection: socket.socket, token: str, listening: bool) -> Channel:
+    def digest(*facts: object) -> bytes:
+        return hmac.digest(token.encode(), ascii(facts).encode(), "sha256")
 
     try:
-        channel, own = Channel(connection, _STRANGER_BYTES), Greeting(_version(), secrets.token_hex(16))
-        channel.send(own)
-        other = channel.receive(Greeting)
-        channel.send(Proof(digest(own_role, own.challenge, other.challenge)))
-        proof = channel.receive(Proof)
-        if not hmac.compare_digest(ascii(proof.digest), ascii(digest(other_role, other.challenge, own.challenge))):
+        channel, ours = Channel(connection, STRANGER_BYTES), secrets.token_hex(16)
+        channel.send(Challenge(ours))
+        theirs = channel.receive(Challenge).nonce
+        own = Proof(digest(listening, ours, theirs), _version())  # with its role, so that it cannot be sent back
+        if not listening:
+            channel.send(own)
+        other = channel.receive(Proof)
+        proved = hmac.compare_digest(other.digest, digest(not listening, theirs, ours))
+        if listening:
+            channel.send(own if proved else _REFUSAL)
+        if not proved:
             raise InvalidArgument("the cluster token is wrong; give the leader and its workers one --cluster-token")
         if other.version != own.version:
             raise InvalidArgument(
                 f"the other side runs version {other.version!r}, and this one {own.version!r}; install the same on both"
             )
-    except BaseException:
+    except BaseException as error:
         connection.close()
+        if isinstance(error, OtherFraming):
+            raise InvalidArgument(f"{error}, and this one {_version()!r}; install the same on both") from None
         raise
     channel.max_bytes = MAX_BYTES
     return channel
+
+
+@functools.cache
+def _version() -> str:
+    return f"jaxllm {VERSION} with jax {version('jax')}"

@@ -13,7 +13,7 @@ from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.host import is_loopback
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.version import VERSION
-from jaxllm.cluster.rollcall import connect, roll_call
+from jaxllm.cluster.rollcall import Arrival, reach_coordinator, roll_call
 from jaxllm.mesh.hosts import all_hosts
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,9 @@ class ClusterOptions:
 
 
 @dataclass(frozen=True)
-class Member:
+class Joined:
+    """This process's place in jax.distributed."""
+
     process_id: int
     num_processes: int
     address: str  # at which the other processes reach this one
@@ -94,7 +96,7 @@ def join(
     cpu_devices: int | None = None,
     heartbeat: int = 100,
     address: str | None = None,
-) -> Member:
+) -> Joined:
     """Return once every process has its devices, and has heard from the others through them."""
     import jax
 
@@ -105,13 +107,13 @@ def join(
     if cluster.coordinator:
         host, port = split_address("coordinator", cluster.coordinator)
         bind = "127.0.0.1" if host == "localhost" else host if is_loopback(host) else ""
-        facts = {"num_processes": cluster.num_processes, "jaxllm": VERSION, "jaxlib": version("jaxlib")}
+        arrival = Arrival(process, cluster.num_processes or 1, {"jaxllm": VERSION, "jaxlib": version("jaxlib")})
         if process == 0:
             log.info("waiting at %s for %d processes", cluster.coordinator, cluster.num_processes)
-        facing = roll_call(host, port, bind, process, facts, cluster.join_timeout)
+        facing = roll_call(host, port, bind, arrival, cluster.join_timeout)
         address = address or facing
-        if process:  # JAX would back off for a second or more
-            connect(host, port, cluster.join_timeout).close()
+        if process:  # wait for JAX's coordinator here: after a refusal, JAX would sleep for a second or more
+            reach_coordinator(host, port, cluster.join_timeout).close()
     jax.config.update("jax_enable_preemption_service", False)  # it swallows SIGTERM
     try:
         jax.distributed.initialize(
@@ -133,8 +135,8 @@ def join(
     wanted = cpu_devices or (-(-parse_mesh(mesh).size // (cluster.num_processes or 1)) if mesh else 1)
     address = gloo.start_listening(address, lambda: find_devices(wanted))
     hosts = all_hosts()
-    hosts.gather(None)  # connections time out while they are being made, and not after
-    return Member(hosts.index, hosts.count, address)
+    hosts.gather(None)  # a first connection times out, so make them now, while all are known to be here
+    return Joined(hosts.index, hosts.count, address)
 
 
 def _from_job(environment: Mapping[str, str]) -> dict[str, Any]:

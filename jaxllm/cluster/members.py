@@ -1,4 +1,9 @@
-"""What a leader knows of its workers, and the mesh that it would make of them."""
+"""What a leader knows of its members, and the mesh that it would make of workers.
+
+Forming a mesh pauses every request, so a worker has to earn it. It is *settled* once it has been connected for a few
+heartbeats, and only then may it interrupt a running mesh. Each fault doubles that wait, and steady service clears the
+record. A worker that keeps failing is not *trusted*: until it settles, it is used only if the model needs it.
+"""
 
 import contextlib
 import ipaddress
@@ -9,8 +14,8 @@ from typing import Any
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
-from jaxllm.cluster.channel import Channel
-from jaxllm.cluster.messages import Offer, Order
+from jaxllm.cluster.channel import Channel, Message
+from jaxllm.cluster.messages import Hardware, Offer, Order
 from jaxllm.models.config import ModelConfig
 from jaxllm.planning.capacity import Device, choose_mesh
 
@@ -24,43 +29,58 @@ SAME_SPEED = 0.75  # of the fastest; a smaller difference may be noise, and equa
 
 @dataclass(eq=False)
 class Member:
+    """A worker, or a process of a fixed mesh."""
+
     name: str
+    title: str  # in logs and errors
     offer: Offer
-    channel: Channel | None = None  # None is offline
+    channel: Channel | None = None  # for control; None is offline
+    gone: str = ""  # why it is offline
     ticket: str | None = None
     layers: range = range(0)
     step_seconds: float = 0.0
     since: float = 0.0  # when it joined, or had its last fault
     serving_since: float | None = None
     faults: int = 0
-    apart: bool = False  # it could not meet the others, which another try is unlikely to change
+    unreachable: bool = False  # it could not meet the others, which another try is unlikely to change
     served: float = 0.0  # seconds, in the meshes that have ended since its last fault
     ends: tuple[str, str] = ("", "")  # the addresses of its channel: the leader's, then its own
 
+    def __str__(self) -> str:
+        return self.title
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.offer.hardware or Hardware("none", (), 0.0)
+
     @property
     def settled(self) -> bool:
-        doublings = MAX_DOUBLINGS if self.apart else min(self.faults, MAX_DOUBLINGS)
+        doublings = MAX_DOUBLINGS if self.unreachable else min(self.faults, MAX_DOUBLINGS)
         wait = SETTLE * self.offer.heartbeat_interval * 2**doublings
         return self.serving_since is not None or time.monotonic() - self.since >= wait
 
     @property
     def trusted(self) -> bool:
-        return self.settled or (self.faults < 2 and not self.apart)
+        return self.settled or (self.faults < 2 and not self.unreachable)
 
     def order(self, ticket: str | None) -> None:
         """Have it replace its runner by one with this ticket, or by none."""
         self.ticket = ticket
+        self.send(Order(ticket))
+
+    def send(self, message: Message) -> None:
         if self.channel:
             with contextlib.suppress(OSError):  # the channel's own thread will notice
-                self.channel.send(Order(ticket))
+                self.channel.send(message)
 
     def stand_down(self, fault: bool) -> None:
+        """Record that it is no longer in a mesh, and whether that was its fault."""
         now = time.monotonic()
         self.served += 0 if self.serving_since is None else now - self.serving_since
         if self.served > STEADY * self.offer.heartbeat_interval:
             self.faults = 0
         self.layers, self.step_seconds, self.serving_since = range(0), 0.0, None
-        if fault and now - self.since > self.offer.heartbeat_interval:  # one death closes several channels
+        if fault and now - self.since > self.offer.heartbeat_interval:  # a death shows on both channels
             self.faults, self.since, self.served = self.faults + 1, now, 0.0
 
     def status(self) -> dict[str, Any]:
@@ -69,16 +89,18 @@ class Member:
         return {
             "name": self.name,
             "state": "offline" if self.channel is None else "joining" if joining else "online",
-            "devices": len(self.offer.hardware.memories),
+            "devices": len(self.hardware.memories),
             "first_layer": self.layers.start,
             "layer_count": len(self.layers),
-            "memory_bytes": sum(self.offer.hardware.memories),
+            "memory_bytes": sum(self.hardware.memories),
             "step_seconds": self.step_seconds,
         }
 
 
 @dataclass(frozen=True)
 class Seat:
+    """A worker's part of a mesh."""
+
     member: Member
     devices: int
     layers: range
@@ -86,31 +108,31 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Assignment:
     options: Options  # with the mesh and the layers of each stage
     seats: tuple[Seat, ...]  # in the order of the mesh
-    rank: tuple[int, ...]  # lower is better
+    cost: tuple[int, ...]  # lower is better
 
 
-def make_plan(config: ModelConfig, options: Options, members: Sequence[Member]) -> Plan:
+def assign(config: ModelConfig, options: Options, members: Sequence[Member]) -> Assignment:
     """The best mesh of these workers, or InvalidArgument. `mesh` and `stage_layers` are preferences."""
     error = InvalidArgument("no worker is connected")
     # A mesh has devices of one platform, and any accelerator beats CPUs.
-    for platform in sorted({member.offer.hardware.platform for member in members}, key=lambda name: name == "cpu"):
-        alike = [member for member in members if member.offer.hardware.platform == platform]
+    for platform in sorted({member.hardware.platform for member in members}, key=lambda name: name == "cpu"):
+        alike = [member for member in members if member.hardware.platform == platform]
         for layers in dict.fromkeys((options.stage_layers, None)):
             try:
-                return _plan(config, options, replace(options, stage_layers=layers), alike)
+                return _assign(config, options, replace(options, stage_layers=layers), alike)
             except InvalidArgument as refusal:
                 error = refusal
     raise error
 
 
-def _plan(config: ModelConfig, wanted: Options, options: Options, members: Sequence[Member]) -> Plan:
-    fastest = max(member.offer.hardware.speed for member in members)
+def _assign(config: ModelConfig, wanted: Options, options: Options, members: Sequence[Member]) -> Assignment:
+    fastest = max(member.hardware.speed for member in members)
     devices, owners = [], []
     for member in sorted(members, key=lambda member: member.name):  # the same workers get the same slices again
-        hardware = member.offer.hardware
+        hardware = member.hardware
         speed = 1.0 if hardware.speed >= SAME_SPEED * fastest else hardware.speed / fastest
         devices += [Device(memory, member.name, hardware.platform, speed) for memory in hardware.memories]
         owners += [member] * len(hardware.memories)
@@ -123,8 +145,8 @@ def _plan(config: ModelConfig, wanted: Options, options: Options, members: Seque
         for member, layers in held.items()
     )
     shape = str(placement.shape)
-    rank = (devices[0].platform == "cpu", shape != wanted.mesh, options != wanted, *placement.rank)
-    return Plan(replace(options, mesh=shape, stage_layers=placement.stage_layers), seats, rank)
+    cost = (devices[0].platform == "cpu", shape != wanted.mesh, options != wanted, *placement.rank)
+    return Assignment(replace(options, mesh=shape, stage_layers=placement.stage_layers), seats, cost)
 
 
 def _address(member: Member, members: Sequence[Member]) -> str:

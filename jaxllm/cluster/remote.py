@@ -1,6 +1,11 @@
-"""One mesh of workers' runners, as a leader's engine uses it.
+"""The runner that a leader's engine uses: it repeats each call on every process of one mesh.
 
-Each mesh has its own processes, tickets and channels, so no result can cross from one to the next.
+Each mesh has its own tickets and channels, so no result can cross from one to the next. A thread reads each channel
+and queues what it hears for whoever waits: the policy while the mesh loads, and then the engine. The first loss, from
+any thread, closes all the channels and makes every wait and every later call raise MeshLost.
+
+Where the leader's own process has devices in the mesh, the engine's thread calls that runner directly. A channel to
+itself would add two hand-overs of the GIL to every step.
 """
 
 import contextlib
@@ -8,90 +13,135 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Container
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.cluster.channel import Channel, encode
-from jaxllm.cluster.members import Member, Plan
-from jaxllm.cluster.messages import Attach, Build, Failed, Ready, Result, SharedFolder
-from jaxllm.cluster.relay import COLLECT
+from jaxllm.cluster.members import Member
+from jaxllm.cluster.messages import Collect, Failed, FreePort, Ready, Result
 from jaxllm.engine.engine import MeshLost
-from jaxllm.engine.step import Description, Limits, Step
+from jaxllm.engine.step import Description, Limits, Runner, Step
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Loss:
+    """Why a mesh ended."""
+
     reason: str
     culprit: Member | None = None
     crash: bool = True  # a request may have caused it
-    invalid: bool = False
-    apart: bool = False
+    failed: Failed | None = None  # the report of a member, if there was one
 
 
 CLOSED = Loss("the server stopped", crash=False)
-_REPORT_SECONDS = 2  # for a runner that is late to say so itself: from here, those that wait for it look the same
+
+_COLLECT, _COLLECT_AND_REPLY = encode(Collect(reply=False)), encode(Collect(reply=True))
+_CAUSE_SECONDS = 2.0  # that a failed collective waits to hear which loss caused it
+# Added to the time for loading. From here, a process that is late and those that wait for it look the same, so it gets
+# this long to report itself.
+_REPORT_SECONDS = 2.0
 
 
 class RemoteRunner:
     limits: Limits
     description: Description
 
-    def __init__(self, plan: Plan, step_timeout: float, on_loss: Callable[[], None]) -> None:
-        self.plan = plan
-        self.members = [seat.member for seat in plan.seats]
-        self.tickets = [secrets.token_hex(16) for _ in plan.seats]
+    def __init__(self, members: Sequence[Member], load_timeout: float | None, step_timeout: float | None) -> None:
+        """`members` are in the order of JAX's process index."""
+        self.members = list(members)
+        self.tickets = [secrets.token_hex(16) for _ in members]
         self.loss: Loss | None = None
-        self._step_timeout, self._on_loss = step_timeout, on_loss
-        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.ended: Future[Loss] = Future()
+        self._began, self._load_timeout, self._step_timeout = time.monotonic(), load_timeout, step_timeout
+        self._heard: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()  # messages, each with its process
         self._lock = threading.Lock()  # guards `loss` and `_channels`
         self._channels: dict[int, Channel] = {}
-        self._ready: set[int] = set()
+        self._local: Runner | None = None
         self._in_flight = 0
         self._interrupted = False  # whether a crash met a step in flight
 
-    def form(self, shared: dict[str, SharedFolder], digest: str | None, timeout: float) -> None:
-        """Wait until the ticket holders have loaded. Raises MeshLost."""
-        deadline = time.monotonic() + timeout
-
-        def hear(kind: type, done: Container[int]) -> Any:
-            left = max(deadline + _REPORT_SECONDS - time.monotonic(), 0)
-            return self._next(kind, left, lambda: self._late(done, timeout))
-
-        ports = {attach.ticket: attach.free_port for attach in (hear(Attach, self._channels) for _ in self.tickets)}
-        seats = self.plan.seats
-        host, devices = seats[0].address, tuple(seat.devices for seat in seats)
-        coordinator = f"{f'[{host}]' if ':' in host else host}:{ports[self.tickets[0]]}"
-        options, left = asdict(self.plan.options), deadline - time.monotonic()
-        for index, seat in enumerate(seats):
-            self._send(index, Build(options, shared, coordinator, seat.address, index, devices, digest, left))
-        for _ in seats:
-            ready = hear(Ready, self._ready)
+    def await_ready(self, local: Runner | None = None) -> None:
+        """Wait until every process has loaded. With `local`, this process is the first of them, and has."""
+        if local:
+            self._local = local
+            self._heard.put((0, Ready(local.limits, local.description)))
+        ready = self.hear_all(Ready)[0]
         self.limits, self.description = ready.limits, ready.description
 
-    def listen(self, channel: Channel, attach: Attach) -> None:
-        """Read one runner's channel until the mesh ends."""
-        index = self.tickets.index(attach.ticket)
+    def hear_all(self, kind: type[T]) -> list[T]:
+        """One message from each process, within the time for loading."""
+        heard: dict[int, T] = {}
+        while late := [member for index, member in enumerate(self.members) if index not in heard]:
+            left = self._load_timeout and max(self._began + self._load_timeout + _REPORT_SECONDS - time.monotonic(), 0)
+            if not (news := self._next(kind, left)):
+                names = ", ".join(repr(member.name) for member in late)
+                reason = f"{names} did not finish loading within --load-timeout, which is {self._load_timeout:g} s"
+                raise self._abandon(Loss(reason, late[0] if len(late) == 1 else None))
+            heard[news[0]] = news[1]
+        return [heard[index] for index in sorted(heard)]
+
+    def send(self, index: int, message: Any) -> None:
+        try:
+            self._channels[index].send(message)
+        except OSError:
+            raise self._abandon(runner_lost(self.members[index])) from None
+
+    def locally(self, call: Callable[..., T], *arguments: Any) -> T:
+        """Make a call that uses the collectives. A lost member makes it fail too, and then the loss is the cause."""
+        try:
+            return call(*arguments)
+        except Exception as error:
+            if not isinstance(error, InvalidArgument) and wait([self.ended], _CAUSE_SECONDS).done:
+                raise MeshLost(self._interrupted) from None
+            raise
+
+    def submit(self, step: Step) -> None:
+        self._in_flight += 1
+        frame = encode(step)
+        for index in self._channels:
+            self.send(index, frame)
+        if self._local:
+            self.locally(self._local.submit, step)
+
+    def collect(self) -> np.ndarray:
+        for index in self._channels:
+            self.send(index, _COLLECT if index else _COLLECT_AND_REPLY)
+        if self._local:
+            array = self.locally(self._local.collect)
+        elif news := self._next(Result, self._step_timeout):
+            array = news[1].array
+        else:
+            reason = f"the runners gave no result within --step-timeout, which is {self._step_timeout:g} s"
+            raise self._abandon(Loss(reason))
+        self._in_flight -= 1
+        return array
+
+    def close(self) -> None:
+        """A local runner is left open: its process is about to exit, and a step in flight may never end."""
+        self.lose(CLOSED)
+
+    def listen(self, channel: Channel, ticket: str) -> None:
+        """Read one process's channel until the mesh ends."""
+        index = self.tickets.index(ticket)
         with self._lock:
             if self.loss or self._channels.setdefault(index, channel) is not channel:
                 return
         channel.socket.settimeout(None)
-        message: Any = attach
         with contextlib.suppress(OSError):
-            while not isinstance(message, Failed):
-                if isinstance(message, Ready):
-                    self._ready.add(index)
-                self._events.put(message)
-                message = channel.receive(Result, Ready, Failed)
-            member = self.members[index if message.culprit is None else message.culprit]
-            reason = f"worker {member.name!r} failed: {message.reason}"
-            self.lose(Loss(reason, member, invalid=message.invalid, apart=message.apart))
-        self.lose_runner(self.members[index])
-
-    def lose_runner(self, member: Member) -> None:
-        self.lose(Loss(f"worker {member.name!r} lost its runner", member))
+            while not isinstance(message := channel.receive(Result, FreePort, Ready, Failed), Failed):
+                self._heard.put((index, message))
+            member = self.members[
+                index if message.culprit is None or message.culprit >= len(self.members) else message.culprit
+            ]
+            self.lose(Loss(f"{member} failed: {message.reason}", member, failed=message))
+        self.lose(runner_lost(self.members[index]))
 
     def lose(self, loss: Loss) -> None:
         """End the mesh. Any thread may, and the first reason counts."""
@@ -102,45 +152,23 @@ class RemoteRunner:
             self.loss = loss
             for channel in self._channels.values():
                 channel.close()
-        self._events.put(None)
-        self._on_loss()
+        self._heard.put((0, None))  # wakes whoever waits
+        self.ended.set_result(loss)
 
-    def submit(self, step: Step) -> None:
-        self._in_flight += 1
-        self._send_all(encode(step))
-
-    def collect(self) -> np.ndarray:
-        self._send_all(COLLECT)
-        array = self._next(Result, self._step_timeout, self._hung).array
-        self._in_flight -= 1
-        return array
-
-    def close(self) -> None:
-        self.lose(CLOSED)
-
-    def _send_all(self, frame: bytes) -> None:
-        for index in range(len(self.members)):
-            self._send(index, frame)
-
-    def _send(self, index: int, message: Any) -> None:
+    def _next(self, kind: type[T], timeout: float | None) -> tuple[int, T] | None:
+        """The next message with its process, or None if the time ran out."""
         try:
-            self._channels[index].send(message)
-        except OSError:
-            self.lose_runner(self.members[index])
-            raise MeshLost(self._interrupted) from None
+            index, message = (0, None) if self.loss else self._heard.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if not isinstance(message, kind):  # which is None once the mesh has ended, and that reason stands
+            raise self._abandon(Loss(f"{self.members[index]} sent a message out of turn", self.members[index]))
+        return index, message
 
-    def _late(self, done: Container[int], timeout: float) -> Loss:
-        late = [member for index, member in enumerate(self.members) if index not in done]
-        names = ", ".join(repr(member.name) for member in late)
-        reason = f"{names} did not finish loading within --load-timeout, which is {timeout:g} s"
-        return Loss(reason, late[0] if len(late) == 1 else None)
+    def _abandon(self, loss: Loss) -> MeshLost:
+        self.lose(loss)
+        return MeshLost(self._interrupted)
 
-    def _hung(self) -> Loss:
-        return Loss(f"the runners gave no result within --step-timeout, which is {self._step_timeout:g} s")
 
-    def _next(self, kind: type, timeout: float, overdue: Callable[[], Loss]) -> Any:
-        with contextlib.suppress(queue.Empty):
-            if not self.loss and isinstance(event := self._events.get(timeout=timeout), kind):
-                return event
-        self.lose(overdue())
-        raise MeshLost(self._interrupted)
+def runner_lost(member: Member) -> Loss:
+    return Loss(f"{member} lost its runner", member)

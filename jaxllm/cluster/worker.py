@@ -1,6 +1,8 @@
-"""A worker keeps in touch with the leader, and supervises one runner process at a time.
+"""A worker: a member that outlives its meshes, and its leader too.
 
-It imports JAX but never starts it, and has no threads. So it can fork a runner, which saves seconds of each recovery.
+JAX cannot leave one mesh and join another, so a worker computes in a child process, with a new one for each mesh. The
+worker itself imports JAX but starts no back end and no thread. That makes it safe to fork, which saves seconds of each
+recovery.
 """
 
 import contextlib
@@ -15,17 +17,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import psutil
 
 from jaxllm.base.errors import Unavailable
-from jaxllm.cluster import runner
 from jaxllm.cluster.channel import Channel
+from jaxllm.cluster.child import measure, run
+from jaxllm.cluster.follower import attend
 from jaxllm.cluster.handshake import connect
 from jaxllm.cluster.launch import die_with_parent
-from jaxllm.cluster.messages import MISSED_HEARTBEATS, Hardware, Heartbeat, Leaving, Offer, Order
+from jaxllm.cluster.messages import MISSED_HEARTBEATS, Hardware, Heartbeat, Offer, Signalled
 from jaxllm.cluster.options import WorkerOptions
 
 log = logging.getLogger(__name__)
@@ -46,48 +49,40 @@ def work(options: WorkerOptions) -> NoReturn:
         try:
             if offer is None:
                 connect(options.join, options.cluster_token or "", silence).close()  # a refusal should come at once
-                offer = Offer(name, secrets.token_hex(8), _measure(options), interval, options.advertise_host)
+                offer = Offer(name, secrets.token_hex(8), interval, _measure(options), options.advertise_host)
             with contextlib.closing(connect(options.join, options.cluster_token or "", silence)) as channel:
                 channel.send(offer)
                 log.info("joined the leader at %s port %d: %s", host, port, offer.hardware)
                 said = None
-                _attend(channel, options)
+                _work_for(channel, options)
         except (OSError, UnicodeError) as error:
             if said != (said := str(error)):
                 log.warning("no contact with a leader at %s port %d (%s); trying again", host, port, error)
             time.sleep(min(interval, 1))
 
 
-def _attend(channel: Channel, options: WorkerOptions) -> NoReturn:
-    """Heartbeats go on whatever the runner is doing, also while a killed one gives back its memory."""
-    interval = options.heartbeat_interval
-    child: _Runner | None = None
-    wanted = ended = None  # tickets
-    heard = due = time.monotonic()
+def _work_for(channel: Channel, options: WorkerOptions) -> None:
+    """A killed child may take long to give back its memory, so heartbeats do not wait for that."""
+    child: _Child | None = None
+    ended = None  # the ticket of the last child that ended
+
+    def obey(ticket: str | None) -> Heartbeat:
+        nonlocal child, ended
+        if child and (child.ticket != ticket or child.is_frozen(MISSED_HEARTBEATS * options.heartbeat_interval)):
+            child.process.kill()
+        if child and not child.process.is_alive():
+            if child.ticket == ticket:
+                log.warning("the runner %s", "froze" if child.frozen else f"ended with status {child.process.exitcode}")
+            ended, child = child.ticket, None
+        if not child and ticket and ticket != ended:
+            child = _Child(options, ticket)
+        return Heartbeat(child.vitals.step_seconds if child else 0.0, ended)
+
     try:
-        while True:
-            if child and child.ticket != wanted:
-                child.process.kill()
-            if child and not child.process.is_alive():
-                if child.ticket == wanted:
-                    log.warning("the runner ended with status %d", child.process.exitcode)
-                ended, child, due = child.ticket, None, 0
-            if not child and wanted and wanted != ended:
-                child = _Runner(options, wanted)
-            if time.monotonic() >= due:
-                if child and child.frozen_for() > MISSED_HEARTBEATS * interval:
-                    log.warning("the runner is frozen")
-                    child.process.kill()
-                channel.send(Heartbeat(child.vitals.step_seconds if child else 0.0, ended))
-                due = time.monotonic() + interval
-            watched = [channel.socket, *([child.process.sentinel] if child else [])]
-            if channel.socket in wait(watched, max(due - time.monotonic(), 0)):
-                wanted, heard = channel.receive(Order).ticket, time.monotonic()
-            elif time.monotonic() - heard > MISSED_HEARTBEATS * interval:
-                raise TimeoutError("it has stopped answering")
-    except (KeyboardInterrupt, SystemExit):
-        with contextlib.suppress(OSError):
-            channel.send(Leaving())
+        attend(channel, options.heartbeat_interval, obey, lambda: [child.process.sentinel] if child else [])
+    except (KeyboardInterrupt, SystemExit) as stop:
+        with contextlib.suppress(OSError):  # before the child ends, or the leader would take that for a crash
+            channel.send(Signalled(signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT))
         raise
     finally:
         if child:
@@ -96,23 +91,26 @@ def _attend(channel: Channel, options: WorkerOptions) -> NoReturn:
 
 
 class _Vitals(ctypes.Structure):
+    """In memory that a child shares with its worker."""
+
     _fields_ = (("beats", ctypes.c_int64), ("step_seconds", ctypes.c_double))
 
 
-class _Runner:
+class _Child:
     def __init__(self, options: WorkerOptions, ticket: str) -> None:
-        self.ticket = ticket
+        self.ticket, self.frozen = ticket, False
         self.vitals = _CONTEXT.RawValue(_Vitals)
         self.process = _start(_run, options, ticket, self.vitals)
         self._signs, self._changed = (0, 0.0), time.monotonic()
 
-    def frozen_for(self) -> float:
+    def is_frozen(self, seconds: float) -> bool:
         """A native call may hold up its heartbeats, so CPU time is a sign of life too."""
         with contextlib.suppress(psutil.Error):
             signs = self.vitals.beats, sum(psutil.Process(self.process.pid).cpu_times()[:2])
             if signs != self._signs:
                 self._signs, self._changed = signs, time.monotonic()
-        return time.monotonic() - self._changed
+        self.frozen |= time.monotonic() - self._changed > seconds
+        return self.frozen
 
 
 def _run(options: WorkerOptions, ticket: str, vitals: _Vitals) -> None:
@@ -125,7 +123,7 @@ def _run(options: WorkerOptions, ticket: str, vitals: _Vitals) -> None:
         vitals.step_seconds += (seconds - vitals.step_seconds) * (_SMOOTHING if vitals.step_seconds else 1)
 
     threading.Thread(target=beat, daemon=True).start()
-    runner.run(options, ticket, timed)
+    run(options, ticket, timed)
 
 
 def _measure(options: WorkerOptions) -> Hardware:
@@ -142,7 +140,7 @@ def _measure(options: WorkerOptions) -> Hardware:
 
 
 def _report(options: WorkerOptions, sending: Connection) -> None:
-    sending.send(runner.measure(options))
+    sending.send(measure(options))
 
 
 def _start(target: Callable[..., None], *arguments: Any) -> Any:
@@ -152,7 +150,7 @@ def _start(target: Callable[..., None], *arguments: Any) -> Any:
 
 
 def _as_child(parent: int, target: Callable[..., None], arguments: tuple) -> None:
-    """Only the worker ends a child, and its own death does."""
+    """A child ignores signals to the process group. It ends when the worker kills it, or when the worker dies."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     die_with_parent()

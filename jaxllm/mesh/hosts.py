@@ -20,6 +20,19 @@ T = TypeVar("T")
 _BLOCK = 1024  # bytes; a message that fits takes one round
 
 
+class Culprit(Exception):
+    """Which process is to blame, and for what. An error that the other processes raise has it as its `__cause__`."""
+
+    def __init__(self, process: int, reason: str) -> None:
+        super().__init__(process, reason)
+        self.process, self.reason = process, reason
+
+
+def describe_error(error: BaseException) -> str:
+    """For another process, which will not see its traceback."""
+    return str(error) if isinstance(error, JaxllmError) else f"{type(error).__name__}: {error}"
+
+
 @dataclass(frozen=True)
 class Hosts:
     """Every method is collective, and waits for the slowest process."""
@@ -48,12 +61,13 @@ class Hosts:
         try:
             result = action()
         except BaseException as error:  # Ctrl-C too, or the others would wait for ever
-            text = str(error) if isinstance(error, JaxllmError) else f"{type(error).__name__}: {error}"
-            self.gather([isinstance(error, InvalidArgument), text])
+            self.gather([isinstance(error, InvalidArgument), describe_error(error)])
             raise
         for process, failure in zip(self.processes, self.gather(None), strict=True):
             if failure:
-                raise (InvalidArgument if failure[0] else Unavailable)(f"process {process} failed: {failure[1]}")
+                invalid, reason = failure
+                kind = InvalidArgument if invalid else Unavailable
+                raise kind(f"process {process} failed: {reason}") from Culprit(process, reason)
         return result
 
     def check_same(self, facts: Mapping[str, Any], way_out: str) -> None:

@@ -13,11 +13,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.jsonfile import read_bytes
 from jaxllm.base.options import public_name
+from jaxllm.cluster.shutdown import Shutdown
 from jaxllm.engine.engine import Engine
 from jaxllm.serve.call import call_from_thread
 from jaxllm.serve.grpc_server import GrpcServer
@@ -35,30 +36,30 @@ _ANY = asyncio.FIRST_COMPLETED
 _SHUTTING_DOWN = "the server is shutting down"
 
 
-class Peers(Protocol):
-    """The other processes of a fixed mesh. Their signals count as the server's own."""
-
-    lost: Future[JaxllmError]
-    signalled: Future[int]
-    hurried: Future[None]
-
-
 def serve(
-    start: Callable[[], Engine], model: str, options: ServerOptions, workers: Workers = list, peers: Peers | None = None
+    start: Callable[[], Engine],
+    model: str,
+    options: ServerOptions,
+    workers: Workers = list,
+    shutdown: Shutdown | None = None,
 ) -> int:
     """Serve the engine that `start` returns, until a signal comes. Returns the exit status.
 
     `start` runs in a thread, once the ports are open. If it fails, or the engine stops, that error is raised.
-    With `peers`, threads may be left in a collective, so the caller must end with `exit_now`.
+    Other processes stop the server through `shutdown`. Threads may then be left in a collective, so a caller that
+    gives one must end with `exit_now`.
     """
-    return asyncio.run(_serve(start, public_name(model), options, workers, peers))
+    status, idle = asyncio.run(_serve(start, public_name(model), options, workers, shutdown or Shutdown()))
+    return status if idle or shutdown else exit_now(status)
 
 
 async def _serve(
-    start: Callable[[], Engine], model: str, options: ServerOptions, workers: Workers, peers: Peers | None
-) -> int:
-    signals = _Signals(peers)
-    lost = _awaitable(peers.lost if peers else Future())
+    start: Callable[[], Engine], model: str, options: ServerOptions, workers: Workers, shutdown: Shutdown
+) -> tuple[int, bool]:
+    """The exit status, and whether loading and the engine have ended."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, shutdown.signal, "this process", number)
+    signalled, urgent, failed = _awaitable(shutdown.signalled), _awaitable(shutdown.urgent), _awaitable(shutdown.failed)
     service = Service(options.served_model_name or model, options.api_key, workers)
     grpc, http = _open_ports(service, options)
     await grpc.start()
@@ -66,23 +67,23 @@ async def _serve(
     log.info("loading %s; %s", model, addresses)
     work: asyncio.Future[Any] = _in_thread(start)  # what the process would have to wait for, before it exits
     try:
-        await _first(work, signals.first, lost)
-        if lost.done() and not work.done():
-            raise lost.result()
+        await _first(work, signalled, failed)
+        if failed.done() and not work.done():
+            raise failed.result()
         if work.done():
             engine = service.engine = work.result()
-            stopped = asyncio.create_task(_first(lost, _awaitable(engine.stopped)))
+            stopped = asyncio.create_task(_first(failed, _awaitable(engine.stopped)))
             gc.freeze()  # a full collection over what loading left behind would pause every stream
             await grpc.report(serving=True)
             log.info("ready: %s", addresses)
-            while not (await asyncio.wait([stopped, signals.first], timeout=_HEALTH_SECONDS, return_when=_ANY))[0]:
+            while not (await asyncio.wait([stopped, signalled], timeout=_HEALTH_SECONDS, return_when=_ANY))[0]:
                 await grpc.report(serving=service.state == "serving")
             reason = str(stopped.result()) if stopped.done() else _SHUTTING_DOWN
             service.refuse(reason)
             await grpc.report(serving=False)
-            if not stopped.done() and not signals.urgent.done():
+            if not stopped.done() and not urgent.done():
                 log.info("draining for up to %g s", options.grace_period)
-                await _first(asyncio.create_task(service.idle(options.grace_period)), stopped, signals.urgent)
+                await _first(asyncio.create_task(service.idle(options.grace_period)), stopped, urgent)
             service.fail(str(stopped.result()) if stopped.done() else reason)
             await service.idle(_FLUSH_SECONDS)
             if stopped.done():
@@ -91,35 +92,8 @@ async def _serve(
             await asyncio.wait([work], timeout=_CLOSE_SECONDS)
     finally:
         await asyncio.gather(*(server.stop(_FLUSH_SECONDS) for server in (grpc, http) if server))
-    status = 130 if signals.first.result() == signal.SIGINT else 0
     log.info("stopped")
-    return status if work.done() or peers else exit_now(status)
-
-
-class _Signals:
-    """SIGTERM asks for a drain. Ctrl-C, or a second signal, is urgent."""
-
-    def __init__(self, peers: Peers | None) -> None:
-        loop = asyncio.get_running_loop()
-        self.first: asyncio.Future[int] = loop.create_future()
-        self.urgent: asyncio.Future[None] = loop.create_future()
-        self._count = 0
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, self._receive, number)
-        if peers:
-            _awaitable(peers.hurried).add_done_callback(lambda done: _settle(self.urgent, None))
-            _awaitable(peers.signalled).add_done_callback(lambda done: _settle(self.first, done.result()))
-
-    def _receive(self, number: int) -> None:
-        self._count += 1
-        if number == signal.SIGINT or self._count > 1:
-            _settle(self.urgent, None)
-        _settle(self.first, number)
-
-
-def _settle(future: asyncio.Future[T], value: T) -> None:
-    if not future.done():
-        future.set_result(value)
+    return 130 if signalled.result() == signal.SIGINT else 0, work.done()
 
 
 async def _first(*futures: asyncio.Future[Any]) -> Any:
@@ -134,7 +108,7 @@ def _awaitable(future: Future[T]) -> asyncio.Future[T]:
     twin: asyncio.Future[T] = loop.create_future()
 
     def copy() -> None:
-        twin.set_exception(error) if (error := future.exception()) else _settle(twin, future.result())
+        twin.set_exception(error) if (error := future.exception()) else twin.set_result(future.result())
 
     future.add_done_callback(lambda _: call_from_thread(loop, copy))
     return twin

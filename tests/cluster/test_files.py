@@ -1,11 +1,11 @@
 import shutil
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from msgspec.structs import replace
 
 from jaxllm.base.errors import Unavailable
 from jaxllm.cluster.files import open_pinned, open_shared, send_bytes, share, share_adapter

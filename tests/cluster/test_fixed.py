@@ -1,11 +1,13 @@
 """`jaxllm serve --coordinator` on real processes."""
 
+import re
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,12 +20,12 @@ from tests.serve.servers import load
 from tests.tiny import random_ids
 
 FLAGS = ("--dtype=float32", "--max-step-tokens=4", "--kv-cache-tokens=1024", "--threads=1")
-IMPATIENT = "from jaxllm.cluster import fixed; from jaxllm.cli.main import main; fixed.SILENCE_SECONDS = 8; main()"
+IMPATIENT = "from jaxllm.cluster import fixed; from jaxllm.cli.main import main; fixed.HEARTBEAT_SECONDS = 0.6; main()"
 
 
 @contextmanager
 def served(model, mesh, count, other=JAXLLM):
-    """The hosts are unlike: the first has other threads and instructions than the rest."""
+    """The hosts are unlike: the first has other threads and instructions than the rest. Yields while they load."""
     first, *rest = cluster_flags(count)
     with ExitStack() as stack:
         others = []
@@ -35,11 +37,15 @@ def served(model, mesh, count, other=JAXLLM):
         server = stack.enter_context(
             Server(model, *FLAGS, "--threads=4", "--mesh", mesh, *first, env=environment(JAXLLM_CPU_PATH="portable"))
         )
-        yield server.ready(), others, stack.enter_context(jaxllm.Client(server.address, timeout=300))
+        yield server, others
+
+
+def client_of(server):
+    return jaxllm.Client(server.ready().address, timeout=300)
 
 
 def test_every_kind_of_step_crosses_hosts_and_sigterm_to_all_drains(tiny_llama, llm):
-    with served(tiny_llama, "2x2", 2) as (server, (other,), client):
+    with served(tiny_llama, "2x2", 2) as (server, (other,)), client_of(server) as client:
         prompts = [random_ids(length, length) for length in (3, 9, 20)]
         options = {"max_tokens": 12, "seed": 1, "repetition_penalty": 1.3}
         got, wanted = (model.generate(prompts, **options) for model in (client, llm))
@@ -52,14 +58,15 @@ def test_every_kind_of_step_crosses_hosts_and_sigterm_to_all_drains(tiny_llama, 
         stream = client.stream(prompt, **options)
         tokens = next(stream).token_ids
         other.terminate()
-        server.process.terminate()
+        server.wait_for("draining")
+        server.process.terminate()  # which is that process's first signal, and so is not urgent
         tokens += [token for chunk in stream for token in chunk.token_ids]
         assert tokens == llm.generate(prompt, **options).token_ids
         assert (server.wait(), other.wait(60)) == (0, 0)
 
 
 def test_a_killed_process_ends_the_others_and_fails_the_clients(tiny_llama):
-    with served(tiny_llama, "3x1", 3) as (server, (survivor, victim), client):
+    with served(tiny_llama, "3x1", 3) as (server, (survivor, victim)), client_of(server) as client:
         victim.send_signal(signal.SIGSTOP)  # so that the request is surely under way
         with ThreadPoolExecutor() as pool:
             reply = pool.submit(client.generate, [5, 6])
@@ -72,10 +79,44 @@ def test_a_killed_process_ends_the_others_and_fails_the_clients(tiny_llama):
 
 
 def test_a_frozen_process_0_is_noticed(tiny_llama):
-    with served(tiny_llama, "1x2", 2, [sys.executable, "-c", IMPATIENT]) as (server, (other,), _):
+    with served(tiny_llama, "1x2", 2, [sys.executable, "-c", IMPATIENT]) as (server, (other,)):
         server.process.send_signal(signal.SIGSTOP)
         assert other.wait(60) == 1
-        assert "process 0 was lost (it sent no heartbeat for 8 s)" in other.stderr.read()
+        assert "process 0 was lost (it sent no heartbeat for 3 s)" in other.stderr.read()
+
+
+@pytest.mark.slow
+def test_a_frozen_member_is_noticed(tiny_llama):
+    with served(tiny_llama, "1x2", 2, [sys.executable, "-c", IMPATIENT]) as (server, (other,)):
+        other.send_signal(signal.SIGSTOP)
+        assert server.wait() == 1
+        assert "process 1 was lost (it sent no heartbeat for 3 s)" in server.log[-1]
+
+
+@pytest.mark.slow
+def test_ctrl_c_on_a_member_stops_a_server_that_is_loading(tiny_llama):
+    with served(tiny_llama, "1x2", 2) as (server, (other,)):
+        until(lambda: catches_sigterm(other))
+        other.send_signal(signal.SIGINT)
+        assert (server.wait(), other.wait(60)) == (130, 130)
+
+
+def catches_sigterm(process):
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    return int(caught, 16) >> (signal.SIGTERM - 1) & 1
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        (["--quantize=int8"], "disagree on quantize: process 0 has None, but process 1 has int8"),
+        pytest.param(["--adapter=./nowhere"], "nowhere", marks=pytest.mark.slow),
+    ],
+)
+def test_a_mistake_on_one_host_is_named_on_every_host(tiny_llama, own, message):
+    first, second = ([*JAXLLM, "serve", tiny_llama, "--port=0", "--no-http", *flags] for flags in cluster_flags(2))
+    for process in run_together([first, [*second, *own]]):
+        assert process.returncode == 2 and message in process.stderr and "Traceback" not in process.stderr
 
 
 def test_a_port_in_use_is_named_on_every_host(tiny_llama):

@@ -7,7 +7,7 @@ import pytest
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.cluster.join import ClusterOptions, find_cluster
 from jaxllm.cluster.launch import free_port
-from jaxllm.cluster.rollcall import connect, roll_call
+from jaxllm.cluster.rollcall import Arrival, reach_coordinator, roll_call
 
 HOST = "127.0.0.1"
 SLURM = {
@@ -69,8 +69,9 @@ def call(members, timeout=60, port=None):
     port = port or free_port()
 
     def answer(member):
+        facts = {"num_processes": 3, "jaxllm": "1"} | member[1]
         try:
-            return roll_call(HOST, port, HOST, member[0], {"num_processes": 3, "jaxllm": "1"} | member[1], timeout)
+            return roll_call(HOST, port, HOST, Arrival(member[0], facts.pop("num_processes"), facts), timeout)
         except JaxllmError as error:
             return str(error)
 
@@ -92,7 +93,7 @@ def test_all_hear_the_same(last, message):
 
 
 def test_a_process_that_never_arrives():
-    assert all("process 2 of 3 did not arrive within 2 s" in told for told in call([(0, {}), (1, {})], timeout=2))
+    assert all("process 2 of 3 did not arrive within 1 s" in told for told in call([(0, {}), (1, {})], timeout=1))
 
 
 def test_no_coordinator():
@@ -105,7 +106,7 @@ def test_a_port_in_use():
         assert f"port {port} (Address already in use" in call([(0, {})], port=port)[0]
         pool.submit(lambda: other.accept()[0].close())
         with pytest.raises(Unavailable, match="did not answer as a coordinator"):
-            roll_call(HOST, port, HOST, 1, {}, 60)
+            roll_call(HOST, port, HOST, Arrival(1, 2, {}), 60)
 
 
 def test_a_health_check_is_not_a_process():
@@ -113,7 +114,7 @@ def test_a_health_check_is_not_a_process():
     with ThreadPoolExecutor() as pool:
         first = pool.submit(call, [(0, {})], port=port)
         for line in (b"", b"GET / HTTP/1.1\r\n\r\n", b"[]\n"):
-            with connect(HOST, port, 60) as stray:
+            with reach_coordinator(HOST, port, 60) as stray:
                 stray.sendall(line)
         assert call([(1, {}), (2, {})], port=port) + first.result() == [HOST] * 3
 

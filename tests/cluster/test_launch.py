@@ -31,7 +31,9 @@ def test_each_process_has_its_place_its_cores_and_the_input():
 
 
 def test_one_failure_ends_the_rest():
-    assert run([*LAUNCH, "sh", "-c", '[ "$OMPI_COMM_WORLD_RANK" = 1 ] && exit 7; sleep 600']).returncode == 7
+    hasty = "from jaxllm.cluster import launch; from jaxllm.cli.main import main; launch.FAILURE_SECONDS = 0.2; main()"
+    script = '[ "$OMPI_COMM_WORLD_RANK" = 1 ] && exit 7; sleep 600'
+    assert run([sys.executable, "-c", hasty, "launch", "-n", "2", "--", "sh", "-c", script]).returncode == 7
 
 
 def test_a_command_that_is_not_there():

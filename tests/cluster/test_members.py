@@ -4,7 +4,7 @@ import pytest
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
-from jaxllm.cluster.members import Member, make_plan
+from jaxllm.cluster.members import Member, assign
 from jaxllm.cluster.messages import Hardware, Offer
 from jaxllm.models.hf_config import read_config
 
@@ -24,11 +24,11 @@ def config(tmp_path_factory):
 
 def member(name, memory=8, speed=1.0, platform="cpu", devices=1, ends=("10.0.0.1", "10.0.0.2"), advertised=None):
     hardware = Hardware(platform, (int(memory * GB),) * devices, speed)
-    return Member(name, Offer(name, name, hardware, 1.0, advertised), ends=ends)
+    return Member(name, name, Offer(name, name, 1.0, hardware, advertised), ends=ends)
 
 
 def layers(config, *members, **options):
-    return {seat.member.name: len(seat.layers) for seat in make_plan(config, Options(**options), members).seats}
+    return {seat.member.name: len(seat.layers) for seat in assign(config, Options(**options), members).seats}
 
 
 def test_stages_follow_speed_within_memory(config):
@@ -42,8 +42,8 @@ def test_mesh_and_stage_layers_are_preferences(config):
     assert layers(config, a, b, c, mesh="1x2") == {"a": 30, "b": 30}
     assert layers(config, a, b, stage_layers="25,5") == {"a": 25, "b": 5}
     assert layers(config, a, mesh="2x1", stage_layers="25,5") == {"a": 30}
-    ranks = [make_plan(config, Options(mesh="1x2"), members).rank for members in ([a], [a, b], [a, b, c])]
-    assert ranks[0] > ranks[1] == ranks[2]  # so a third worker interrupts nothing
+    costs = [assign(config, Options(mesh="1x2"), members).cost for members in ([a], [a, b], [a, b, c])]
+    assert costs[0] > costs[1] == costs[2]  # so a third worker interrupts nothing
 
 
 def test_accelerators_go_first_and_never_mix_with_cpus(config):
@@ -58,7 +58,7 @@ def test_too_little_memory_is_explained(config):
 
 def test_a_worker_on_the_leaders_host_gets_an_address_that_others_reach(config):
     members = [member("a", ends=("127.0.0.1", "127.0.0.1")), member("b"), member("c", advertised="c.example")]
-    addresses = [seat.address for seat in make_plan(config, Options(), members).seats]
+    addresses = [seat.address for seat in assign(config, Options(), members).seats]
     assert addresses == ["10.0.0.1", "10.0.0.2", "c.example"]
 
 

@@ -2,9 +2,9 @@
 
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -54,10 +54,19 @@ def undisturbed(cluster, expected):
     assert streams.failures == []
 
 
-def test_workers_fetch_their_slices_from_a_leader_without_jax(cluster, expected, tiny_llama):
+def has_back_end(pid):
+    """Importing JAX starts none of XLA's threads, and a back end does."""
+    names = []
+    for file in Path(f"/proc/{pid}/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended
+            names.append(file.read_text())
+    return any("XLA" in name for name in names)
+
+
+def test_workers_fetch_their_slices_from_a_leader_that_starts_no_back_end(cluster, expected, tiny_llama):
     with jaxllm.Client(cluster.leader.address) as client:
         assert client.generate(REQUESTS[0][0], **REQUESTS[0][1]).token_ids == expected[0]
-    assert not [m.path for m in psutil.Process(cluster.leader.process.pid).memory_maps() if "jaxlib" in m.path]
+    assert has_back_end(cluster.runner("a").pid) and not has_back_end(cluster.leader.process.pid)
     for name in "ab":
         (part,) = (cluster.home / name).glob("cache/jaxllm/*/parts/model.safetensors.json")
         held = sum(stop - start for start, stop in read_json(part)["held"])

@@ -9,13 +9,13 @@ import pytest
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.options import Options, Serving
+from jaxllm.cluster import follower, remote
+from jaxllm.cluster.elastic import ElasticPolicy
 from jaxllm.cluster.handshake import connect
 from jaxllm.cluster.launch import free_port
-from jaxllm.cluster.leader import Leader
-from jaxllm.cluster.messages import Attach, Build, Failed, Hardware, Offer, Order, Ready
+from jaxllm.cluster.messages import Build, FreePort, Hardware, Offer, Order, Unreachable
 from jaxllm.cluster.options import LeaderOptions
-from jaxllm.cluster.relay import failure, follow
-from jaxllm.cluster.remote import Loss
+from jaxllm.cluster.remote import Loss, runner_lost
 from jaxllm.engine.calls import run_all
 from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.step import Limits
@@ -23,6 +23,12 @@ from tests.engine.paper_runner import PaperRunner
 from tests.serve.servers import until
 
 CRASH, HANG = 100, 101  # tokens
+
+
+@pytest.fixture(autouse=True)
+def prompt_reports(monkeypatch):
+    monkeypatch.setattr(follower, "_REPORT_DELAY", 0)
+    monkeypatch.setattr(remote, "_REPORT_SECONDS", 0.5)
 
 
 class Faulty(PaperRunner):
@@ -35,17 +41,15 @@ class Faulty(PaperRunner):
 
 
 def run(address, ticket, load):
-    with contextlib.suppress(OSError), contextlib.closing(connect(address, "")) as channel:
-        channel.send(Attach(ticket, 1))
-        build = channel.receive(Build)
-        if len(build.devices) > 1:  # these runners never meet, and the first is quickest to say so
-            return channel.send(Failed("no route", apart=True)) if build.index == 0 else channel.receive(Build)
-        try:
-            runner = load(Limits(64, 128, 8, 32))
-            channel.send(Ready(runner.limits, runner.description))
-            follow(runner, channel, reply=True)
-        except Exception as error:
-            channel.send(failure(error))
+    def build(channel):
+        channel.send(FreePort(1))
+        if len((build := channel.receive(Build)).devices) > 1:  # these never meet, and the first is quickest to say so
+            if build.index == 0:
+                raise Unreachable("no route")
+            channel.receive(Build)
+        return load(Limits(64, 128, 8, 32))
+
+    follower.follow(lambda: connect(address, ""), ticket, build)
 
 
 def obey(channel, address, load):
@@ -58,7 +62,7 @@ def obey(channel, address, load):
 @contextlib.contextmanager
 def led(model, load, mesh=None, **options):
     address, channels = ("127.0.0.1", free_port()), []
-    leader = Leader(Options(model, mesh=mesh), LeaderOptions(cluster_port=address[1], **options), Serving())
+    policy = ElasticPolicy(Options(model, mesh=mesh), LeaderOptions(cluster_port=address[1], **options), Serving())
 
     def join():
         with contextlib.suppress(ConnectionRefusedError):
@@ -66,10 +70,10 @@ def led(model, load, mesh=None, **options):
         return channels
 
     with ThreadPoolExecutor() as pool:
-        started = pool.submit(leader.start)
+        started = pool.submit(policy.start)
         until(join)
         with contextlib.closing(channels[0]) as channel:
-            channel.send(Offer("a", "a", Hardware("cpu", (10**9,), 1.0), 600.0, None))
+            channel.send(Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1.0)))
             pool.submit(obey, channel, address, load)
             with contextlib.closing(started.result()) as engine:
                 engine.address = address
@@ -81,7 +85,7 @@ def generate(engine, prompt):
     return [chunk.token_ids for chunk in chunks]
 
 
-@pytest.mark.parametrize(("poison", "step_timeout"), [(CRASH, 300), (HANG, 1)])
+@pytest.mark.parametrize(("poison", "step_timeout"), [(CRASH, 300), (HANG, 0.5)])
 def test_a_request_that_crashes_or_hangs_the_runner_fails_alone(tiny_llama, poison, step_timeout):
     with led(tiny_llama, Faulty, step_timeout=step_timeout) as engine, ThreadPoolExecutor() as pool:
         expected = generate(engine, [5, 6])
@@ -118,7 +122,7 @@ def fail(after=0):
 def test_a_slow_load_that_fails_costs_no_request(tiny_llama):
     with led(tiny_llama, scripted(lambda: None, lambda: fail(0.5)), recovery_timeout=0.1) as engine:
         expected = generate(engine, [5, 6])
-        engine.runner.lose_runner(engine.runner.members[0])
+        engine.runner.lose(runner_lost(engine.runner.members[0]))
         assert generate(engine, [5, 6]) == expected
 
 
@@ -126,7 +130,7 @@ def test_a_refusal_lasts_until_a_mesh_forms(tiny_llama):
     loading, mended = threading.Event(), threading.Event()
     load = scripted(lambda: None, fail, fail, fail, lambda: (loading.set(), mended.wait(60)))
     with led(tiny_llama, load, recovery_timeout=0) as engine:
-        engine.runner.lose_runner(engine.runner.members[0])
+        engine.runner.lose(runner_lost(engine.runner.members[0]))
         assert loading.wait(60)
         with pytest.raises(Unavailable, match=r"did not recover.*no disk"):
             generate(engine, [5, 6])
@@ -146,7 +150,7 @@ def test_a_newcomer_that_cannot_meet_the_others_is_left_out(tiny_llama, caplog):
     with led(tiny_llama, PaperRunner, mesh="2x1", recovery_timeout=0) as engine:
         first, expected = engine.runner, generate(engine, [5, 6])
         with contextlib.closing(connect(engine.address, "", 300)) as channel:
-            channel.send(Offer("b", "b", Hardware("cpu", (10**9,), 1.0), 600.0, None))
+            channel.send(Offer("b", "b", 600.0, Hardware("cpu", (10**9,), 1.0)))
             threading.Thread(target=obey, args=(channel, engine.address, PaperRunner), daemon=True).start()
             until(lambda: "worker 'b' joined" in caplog.text)
             first.lose(Loss("a worker has joined", crash=False))

@@ -1,0 +1,100 @@
+"""A member's side of its two channels to the leader.
+
+`attend` runs on the main thread. It sends heartbeats and takes orders, whatever the devices are doing. An order holds
+a ticket, with which `follow` opens the second channel, loads a runner, and repeats the engine's calls on it. A worker
+runs `follow` in a child process, which it can kill and replace; a process of a fixed mesh runs it on a thread.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from multiprocessing.connection import wait
+
+from jaxllm.base.errors import JaxllmError
+from jaxllm.cluster.channel import Channel
+from jaxllm.cluster.messages import (
+    MISSED_HEARTBEATS,
+    Attach,
+    Collect,
+    Dismissed,
+    Heartbeat,
+    Order,
+    Ready,
+    Result,
+    failure,
+)
+from jaxllm.engine.step import Runner, Step
+
+log = logging.getLogger(__name__)
+
+_REPORT_DELAY = 0.5  # seconds; if a failure comes from another member's death, the leader should hear of that first
+
+
+def attend(
+    channel: Channel,
+    interval: float,
+    obey: Callable[[str | None], Heartbeat],
+    sentinels: Callable[[], list[int]] = list,
+) -> Dismissed:
+    """Raises OSError when the leader is lost: TimeoutError if it fell silent.
+
+    `obey` gets the ticket of the latest order, again and again. Without blocking, it sees to it that `follow` runs
+    once for that ticket, and says how that goes. `sentinels` are file descriptors that wake it when there is news.
+    """
+    silence, ticket, ended = MISSED_HEARTBEATS * interval, None, None
+    heard = due = time.monotonic()
+    while True:
+        if (beat := obey(ticket)).ended != ended or time.monotonic() >= due:
+            channel.send(beat)
+            ended, due = beat.ended, time.monotonic() + interval
+        if channel.socket in wait([channel.socket, *sentinels()], max(min(due, heard + silence) - time.monotonic(), 0)):
+            if isinstance(message := channel.receive(Order, Dismissed), Dismissed):
+                return message
+            ticket, heard = message.ticket, time.monotonic()
+        elif time.monotonic() - heard >= silence:
+            raise TimeoutError("it has stopped answering")
+
+
+def follow(
+    connect: Callable[[], Channel],
+    ticket: str,
+    load: Callable[[Channel], Runner],
+    timed: Callable[[float], None] = lambda seconds: None,
+) -> None:
+    """Take the ticket's place in a mesh, and return when that has ended. A failure is reported to the leader.
+
+    `timed` hears the seconds that each step kept this process busy.
+    """
+    with contextlib.suppress(OSError), contextlib.closing(connect()) as channel:  # `attend` notices a lost leader
+        channel.socket.settimeout(None)
+        channel.send(Attach(ticket))
+        try:
+            runner = load(channel)
+            channel.send(Ready(runner.limits, runner.description))
+            _repeat_calls(runner, channel, timed)
+        except Exception as error:
+            time.sleep(_REPORT_DELAY)
+            log.error("the runner failed: %s", error, exc_info=not isinstance(error, JaxllmError))
+            channel.send(failure(error))
+            while True:  # until the leader closes the channel, which tells that it has read the report
+                channel.receive(Step, Collect)
+
+
+def _repeat_calls(runner: Runner, channel: Channel, timed: Callable[[float], None]) -> None:
+    busy = 0.0
+    while True:
+        try:
+            message = channel.receive(Step, Collect)
+        except OSError:
+            return
+        began = time.perf_counter()
+        if isinstance(message, Step):
+            runner.submit(message)
+            busy += time.perf_counter() - began
+            continue
+        result = runner.collect()
+        if message.reply:
+            channel.send(Result(result))
+        timed(busy + time.perf_counter() - began)
+        busy = 0.0

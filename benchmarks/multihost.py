@@ -29,7 +29,7 @@ from benchmarks.random_model import random_model
 from jaxllm.cluster.join import ClusterOptions, join
 from jaxllm.cluster.launch import divide_cpus, free_port
 
-CASES = (("1x2", 1, 1.5), ("2x1", 1, 0.9), ("2x1", 16, 1.7))  # mesh, streams, target
+CASES = (("1x2", 1), ("2x1", 1), ("2x1", 16))  # mesh, streams
 TOKENS = {1: 32, 16: 20}  # for each of so many streams
 SYNC_DTYPES = ("float32", "bfloat16", "int8")
 
@@ -112,7 +112,7 @@ def load(ask: Ask, model: Path, quantize: str | None, mesh: str) -> int:
     peaks = []
     for folder in (random_model("tiny"), model):
         ask("load", mesh, folder, {"mesh": mesh, "quantize": quantize})
-        for streams in {streams for case, streams, _ in CASES if mesh in (case, "1x1")}:
+        for streams in {streams for case, streams in CASES if mesh in (case, "1x1")}:
             ask("generate", mesh, streams)
         peaks.append(ask("peak"))
     return max(after - before for before, after in zip(*peaks, strict=True))
@@ -120,22 +120,17 @@ def load(ask: Ask, model: Path, quantize: str | None, mesh: str) -> int:
 
 def speed(one: Ask, model: Path, quantize: str | None, pairs: int, hosts: Sequence[Host] = ()) -> None:
     (weights,) = one("weight_bytes", "1x1")
-    for mesh in dict.fromkeys(mesh for mesh, _, _ in CASES):
+    for mesh in dict.fromkeys(mesh for mesh, _ in CASES):
         with processes(2, hosts) as two:
             peak = load(two, model, quantize, mesh)
             if hosts:
                 print(f"{mesh}: a round trip takes {1000 * two('round_trip')[1]:.2f} ms")
             else:
-                print(
-                    f"{mesh}: a process peaks at {peak / 1e6:.0f} MB, {peak / weights:.0%} of the weights (target 60%)"
-                )
-            for _, streams, target in (case for case in CASES if case[0] == mesh):
+                print(f"{mesh}: a process peaks at {peak / 1e6:.0f} MB, {peak / weights:.0%} of the weights")
+            for _, streams in (case for case in CASES if case[0] == mesh):
                 sides = [partial(ask, "generate", name, streams) for ask, name in ((two, mesh), (one, "1x1"))]
                 ratio = alternate(*(rate(side, streams * TOKENS[streams]) for side in sides), pairs)
-                goal = "" if hosts else f" (target {target}x)"
-                print(
-                    f"{mesh}, {streams} at once: {ratio.first:.1f} against {ratio.second:.1f} tokens/s, {ratio}{goal}"
-                )
+                print(f"{mesh}, {streams} at once: {ratio.first:.1f} against {ratio.second:.1f} tokens/s, {ratio}")
             if mesh == "1x2" and not hosts:  # the cores share their way to memory, which separate hosts do not
                 two("load_alone", "1x1", model, quantize)
                 two("generate", "1x1", 1)

@@ -1,6 +1,7 @@
 """A model's files in a local folder. Folders that live elsewhere extend this."""
 
 import os
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
@@ -84,3 +85,14 @@ def is_inside(file: object) -> bool:
         return False
     path = PurePosixPath(file)
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Other processes that share the cache see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{uuid.uuid4().hex}.incomplete")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 """A converted checkpoint behind a URL. tensorstore fetches the chunks that this host needs, and they are cached."""
 
 import hashlib
-import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +12,7 @@ from huggingface_hub import constants
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.progress import progress
 from jaxllm.weights.checkpoint import MANIFEST, tensorstore_reason
-from jaxllm.weights.folder import Folder
+from jaxllm.weights.folder import Folder, write_atomically
 
 DRIVERS = {"gs": "gcs", "s3": "s3", "http": "http", "https": "http"}
 RETRIES = {"max_retries": 6, "initial_delay": "0.1s", "max_delay": "4s"}  # tensorstore's own last a quarter of an hour
@@ -79,11 +78,7 @@ class UrlFolder(Folder):
         return reply.value if reply.state == "value" else None
 
     def _store_locally(self, file: str, data: bytes) -> None:
-        path = self.local(file)
-        draft = path.with_name(f"{uuid.uuid4().hex}.incomplete")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(data)
-            draft.replace(path)
+            write_atomically(self.local(file), data)
         except OSError as error:
             raise self.cannot_store(error) from error

@@ -24,10 +24,9 @@ def source_in(folder: Folder) -> Source:
         return Checkpoint(folder)
     if folder.local(UNFINISHED).exists():
         raise InvalidArgument(f"{folder.name} is an unfinished conversion; let it end, or run `jaxllm convert` again")
-    if folder.size("config.json") is None:
-        for file in folder.listing():
-            if file.lower().endswith(".gguf"):
-                raise gguf_error(folder.describe(file))
+    for file in folder.listing():
+        if file.lower().endswith(".gguf") and folder.size("config.json") is None:
+            raise gguf_error(folder.describe(file))
     return Pretrained(folder)
 
 

@@ -1,32 +1,32 @@
-"""A local copy of a remote folder, filled on demand by byte range, and shared between processes.
+"""The slice cache: a local copy of a remote folder, filled on demand by byte range, and shared between processes.
 
-A file in progress is a sparse file plus a record of the ranges that it holds. Resuming a download and fetching
-part of a file are therefore the same thing: ask for what the record lacks.
+A file in progress is a sparse file plus a record of the ranges that it holds. Resuming a transfer and fetching
+part of a file are therefore the same thing: ask for what the record lacks. The bytes reach the disk before the record
+claims them, so readers need no lock. Writers take one for each file.
 """
 
 import json
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextlib import closing, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from jaxllm.base.errors import Unavailable
 from jaxllm.base.progress import progress
-from jaxllm.weights.folder import Folder
+from jaxllm.weights.folder import Folder, write_atomically
 
 RETRY_DELAYS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds, between attempts that bring nothing new
 WHOLE_FILE_SHARE = 0.9  # from here on the rest is fetched too, so that other tools can use the file
 RECORD_EVERY = 16 << 20  # the most that a killed download loses of a file
 BAR_FROM = 4 << 20
 PARALLEL_FILES = 8
-
-T = TypeVar("T")
 
 
 class Interrupted(Unavailable):
@@ -50,16 +50,16 @@ class Mirror(Folder, ABC):
     def stream(self, file: str, span: range) -> Generator[tuple[int, bytes]]:
         """Yield (offset, bytes) for the span, or for more than it. Raise `Interrupted` to be asked again."""
 
-    def keep(self, file: str, data: Path) -> None:
-        """Move a finished download into place."""
-        data.replace(self.local(file))
+    def download(self, file: str, advance: Callable[[float], None]) -> bool:
+        """Put a whole file in `root`, if the transport has a better way to do that than `stream`."""
+        return False
 
     def size(self, file: str) -> int | None:
         if self.local(file).is_file():
             return super().size(file)
         if file not in self._sizes:
             size, held = self._record(file)
-            self._sizes[file] = size if held else retry(lambda: self.remote_size(file))
+            self._sizes[file] = size if held else self.remote_size(file)
         return self._sizes[file]
 
     def open(self, file: str) -> BinaryIO:
@@ -80,8 +80,14 @@ class Mirror(Folder, ABC):
             spans = dict(zip(absent, pool.map(lambda file: self._plan(file, wanted[file]), absent), strict=True))
             total = sum(_length(self._missing(file, spans[file])) for file in absent)
             bar = progress(f"Downloading {self.name}", total) if total >= BAR_FROM else nullcontext(lambda amount: None)
-            with bar as advance:
-                for job in as_completed([pool.submit(self._download, f, spans[f], advance, stop) for f in absent]):
+            with bar as draw:
+
+                def advance(amount: float) -> None:
+                    if stop.is_set():  # another file has failed, or the user has pressed Ctrl-C
+                        raise CancelledError
+                    draw(amount)
+
+                for job in as_completed([pool.submit(self._fill, file, spans[file], advance) for file in absent]):
                     job.result()
         except OSError as error:
             raise self.cannot_store(error) from error
@@ -99,53 +105,65 @@ class Mirror(Folder, ABC):
             return [range(size)]
         return merged
 
-    def _download(self, file: str, spans: list[range], advance: Callable[[float], None], stop: threading.Event) -> None:
-        size = self.size(file) or 0
-        data = self._part(file, "data")
+    def _fill(self, file: str, spans: list[range], advance: Callable[[float], None]) -> None:
+        size, data = self.size(file) or 0, self._part(file, "data")
         # While another process holds the lock, it may fetch our part. A whole file is done only once it is in place.
-        while not stop.is_set() and (self._missing(file, spans) or _length(spans) == size):
+        while self._missing(file, spans) or (_length(spans) == size and not self.local(file).is_file()):
+            advance(0)
             data.parent.mkdir(parents=True, exist_ok=True)
             with suppress(Timeout), FileLock(self._part(file, "lock"), timeout=1):
-                if self.local(file).is_file():
-                    return
                 if not data.exists():
                     self._part(file, "json").unlink(missing_ok=True)
                     data.touch()
-                while not stop.is_set() and self._missing(file, spans):
-                    retry(lambda: self._transfer(file, spans, advance, stop), stop)
-                if not self._missing(file, _merge([range(size)])):
+                self._close_gaps(file, spans, advance)
+                if self._missing(file, _merge([range(size)])):
+                    return
+                if not self.local(file).is_file():
                     self.local(file).parent.mkdir(parents=True, exist_ok=True)
-                    self.keep(file, data)
-                    self._part(file, "json").unlink(missing_ok=True)
-                return
+                    data.replace(self.local(file))
+                data.unlink(missing_ok=True)
+                self._part(file, "json").unlink(missing_ok=True)
 
-    def _transfer(self, file: str, spans: list[range], advance: Callable[[float], None], stop: threading.Event) -> None:
-        """Make one request, for the first gap. It counts as failed only if it brings nothing new."""
+    def _close_gaps(self, file: str, spans: list[range], advance: Callable[[float], None]) -> None:
+        """An interrupted attempt counts as failed only if it has brought nothing new."""
+        delays = list(RETRY_DELAYS)
+        while gaps := self._missing(file, spans):
+            advance(0)
+            try:
+                nearly_all = _length(gaps) >= WHOLE_FILE_SHARE * (self.size(file) or 0)
+                if not (nearly_all and self.download(file, advance)):
+                    self._transfer(file, gaps, advance)
+            except Interrupted:
+                if self._missing(file, spans) == gaps:
+                    if not delays:
+                        raise
+                    time.sleep(delays.pop(0))
+                    continue
+            delays = list(RETRY_DELAYS)
+
+    def _transfer(self, file: str, gaps: list[range], advance: Callable[[float], None]) -> None:
+        """Make one request, for the first gap, and keep all that comes."""
         size, held = self.size(file) or 0, self._record(file)[1]
-        missing = _subtract(spans, held)
-        before, unrecorded = _length(missing), 0
-        failure = Interrupted(f"cannot download {self.describe(file)}: the reply ended early; try again later")
-        with self._part(file, "data").open("r+b") as data, closing(self.stream(file, missing[0])) as pieces:
+        first, unrecorded = gaps[0], 0
+        with self._part(file, "data").open("r+b") as data, closing(self.stream(file, first)) as pieces:
             try:
                 for offset, piece in pieces:
                     data.seek(offset)
                     data.write(piece)
                     data.flush()
                     held = _merge([*held, range(offset, offset + len(piece))])
-                    left = _subtract(missing, held)
-                    advance(_length(missing) - _length(left))
-                    missing, unrecorded = left, unrecorded + len(piece)
+                    left = _subtract(gaps, held)
+                    advance(_length(gaps) - _length(left))
+                    gaps, unrecorded = left, unrecorded + len(piece)
                     if unrecorded >= RECORD_EVERY:
                         self._write_record(file, size, held, data)
                         unrecorded = 0
-                    if not missing or stop.is_set():
+                    if not gaps:
                         break
-            except Interrupted as error:
-                failure = error
             finally:
                 self._write_record(file, size, held, data)
-        if _length(missing) == before:
-            raise failure
+        if _subtract([first], held):
+            raise Interrupted(f"cannot download {self.describe(file)}: the reply ended early; try again later")
 
     def _missing(self, file: str, spans: list[range]) -> list[range]:
         held = self._record(file)[1]
@@ -167,20 +185,8 @@ class Mirror(Folder, ABC):
 
     def _write_record(self, file: str, size: int, held: list[range], data: BinaryIO) -> None:
         os.fsync(data.fileno())  # after a power cut, the record must not claim more than the disk has
-        draft = self._part(file, "draft")
-        draft.write_text(json.dumps({"size": size, "held": [[span.start, span.stop] for span in held]}))
-        draft.replace(self._part(file, "json"))
-
-
-def retry(attempt: Callable[[], T], stop: threading.Event | None = None, patience: int | None = None) -> T:
-    """Repeat an attempt while it is `Interrupted`, at most `patience` times."""
-    for delay in RETRY_DELAYS[:patience]:
-        try:
-            return attempt()
-        except Interrupted:
-            if (stop or threading.Event()).wait(delay):
-                raise
-    return attempt()
+        record = {"size": size, "held": [[span.start, span.stop] for span in held]}
+        write_atomically(self._part(file, "json"), json.dumps(record).encode())
 
 
 def _length(spans: Iterable[range]) -> int:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+from huggingface_hub import constants
+
 REPO = "org/model"
 COMMIT = "a" * 40
 
@@ -15,18 +17,21 @@ COMMIT = "a" * 40
 class FileServer(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.folders = {}  # by commit. /files/<commit>/ serves the same without the hub's manners.
         self.refs = {"main": COMMIT}
         self.requests = []  # (method, path, Authorization)
         self.sent = []  # (file, bytes of body)
         self.store = None  # another server, to which weights are redirected
-        self.token = None  # makes the model gated
+        self.token = None  # makes the model gated: anyone may list its files, but not read them
         self.ignore_range = False
         self.cuts = iter(())  # for each coming download, the bytes after which the connection drops
         self.statuses = iter(())  # for each coming download, an error to give instead
+        self.refusals = iter(())  # for each coming request of any kind, None or a proxy's (status, headers)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -41,19 +46,22 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.requests.append((self.command, self.path, self.headers["Authorization"]))
+        if refusal := next(server.refusals, None):
+            return self.reply(*refusal)
         if match := re.fullmatch(r"/files/(\w+)/(.+)", self.path):
             return self.send_file(match[1], unquote(match[2]), {})
         match = re.fullmatch(rf"/{REPO}/resolve/([^/]+)/(.+)|/api/models/{REPO}/revision/([^/]+)", self.path)
         if not match:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
+        if server.token and not match[3] and self.headers["Authorization"] != f"Bearer {server.token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         revision = unquote(match[1] or match[3])
         commit = server.refs.get(revision, revision)
         if commit not in server.folders:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if match[3]:
-            siblings = [{"rfilename": path.name} for path in server.folders[commit].iterdir()]
+            root = server.folders[commit]
+            siblings = [{"rfilename": path.relative_to(root).as_posix()} for path in root.rglob("*") if path.is_file()]
             return self.reply(200, {}, json.dumps({"sha": commit, "siblings": siblings}).encode())
         file, headers = unquote(match[2]), {"X-Repo-Commit": commit}
         path = server.folders[commit] / file
@@ -75,7 +83,8 @@ class Handler(BaseHTTPRequestHandler):
         if failure := next(server.statuses, None):
             return self.reply(failure, {})
         if self.headers["Range"] and not server.ignore_range:
-            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+            first, last = int(first), int(last or len(data) - 1)
             headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
             data, status = data[first : last + 1], 206
         body = data[: next(server.cuts, None)]
@@ -97,3 +106,9 @@ class Handler(BaseHTTPRequestHandler):
 
 def etag(data):
     return f'"{hashlib.sha256(data).hexdigest()}"'
+
+
+def use_hub(monkeypatch, url):
+    """What HF_ENDPOINT does, for a process that has already imported the library."""
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")

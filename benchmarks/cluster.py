@@ -29,8 +29,8 @@ def until(condition, timeout=300):
 class Cluster:
     """The leader runs in `home`. Each worker has a folder in it, for its cache and its log."""
 
-    def __init__(self, home, *flags, host="127.0.0.1"):
-        self.home, self.host, self.port = home, host, 0
+    def __init__(self, home, *flags, host="127.0.0.1", module="jaxllm.serve"):
+        self.home, self.host, self.port, self._module = home, host, 0, module
         self.workers = {}
         self._groups = set()
         self._env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAXLLM_CLUSTER_TOKEN": "a token"}
@@ -41,7 +41,7 @@ class Cluster:
         """After the first time, on the same port."""
         cluster = ("--cluster-host", self.host, "--cluster-port", self.port)
         with contextlib.chdir(self.home):
-            self.leader = Server(*flags, *cluster, env=self._env)
+            self.leader = Server(*flags, *cluster, module=self._module, env=self._env)
         self.port = int(self.leader.wait_for(r"workers on \S+ port (\d+)")[1])
 
     def start_worker(self, name, *flags, enter=()):

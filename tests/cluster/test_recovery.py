@@ -24,7 +24,7 @@ REQUESTS = workload(4, 80)
 def started(tiny_llama, tmp_path_factory):
     home = tmp_path_factory.mktemp("cluster")
     (home / "model").symlink_to(tiny_llama)  # which is not in the workers' folders, so they fetch from the leader
-    with Cluster(home, *FLAGS) as cluster:
+    with Cluster(home, *FLAGS, module="tests.cluster.eager_leader") as cluster:
         yield cluster
 
 

@@ -50,17 +50,17 @@ def _serve_on_fixed_mesh(
     from jaxllm.cluster.fixed import FixedPolicy, run_member
     from jaxllm.serve.server import exit_now, serve
 
-    policy, failure = None, None
+    policy, failure, status = None, None, 0
     try:
         if (joined := join(cluster, options.mesh)).process_id:
             exit_now(run_member(joined, options))
         policy = FixedPolicy(joined, options, serving)
         status = serve(policy.start, options.model, server, shutdown=policy.shutdown)
     except (JaxllmError, OSError) as error:
-        status, failure = report(error), error
+        failure = error
     if policy:
         policy.leader.dismiss(failure)  # JAX aborts a process that outlives process 0
-    exit_now(status)  # JAX's own exit would wait for processes that are gone
+    exit_now(report(failure) if failure else status)  # JAX's own exit would wait for processes that are gone
 
 
 def _first_flag(values: dict[str, Any]) -> str:

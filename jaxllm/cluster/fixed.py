@@ -105,7 +105,8 @@ def run_member(joined: Joined, options: Options) -> int:
     except OSError as error:
         raise _lost("process 0", silent_for(HEARTBEAT_SECONDS) if isinstance(error, TimeoutError) else "") from None
     if failed:
-        raise (InvalidArgument if failed.invalid else Unavailable)(f"process 0 stopped: {failed.reason}")
+        where = "" if failed.culprit is None else f"process {failed.culprit} failed: "
+        raise (InvalidArgument if failed.invalid else Unavailable)(f"process 0 stopped: {where}{failed.reason}")
     log.info("stopped")
     return 130 if signal.SIGINT in signals else 0
 

@@ -107,16 +107,17 @@ def catches_sigterm(process):
 
 
 @pytest.mark.parametrize(
-    ("own", "message"),
+    ("model", "own", "message"),
     [
-        (["--quantize=int8"], "disagree on quantize: process 0 has None, but process 1 has int8"),
-        pytest.param(["--adapter=./nowhere"], "nowhere", marks=pytest.mark.slow),
+        (None, ["--quantize=int8"], "disagree on quantize: process 0 has None, but process 1 has int8"),
+        ("./nowhere", [], "process 1 failed: .*nowhere"),
     ],
+    ids=["option", "path"],
 )
-def test_a_mistake_on_one_host_is_named_on_every_host(tiny_llama, own, message):
-    first, second = ([*JAXLLM, "serve", tiny_llama, "--port=0", "--no-http", *flags] for flags in cluster_flags(2))
-    for process in run_together([first, [*second, *own]]):
-        assert process.returncode == 2 and message in process.stderr and "Traceback" not in process.stderr
+def test_a_mistake_on_one_host_is_named_on_every_host(tiny_llama, model, own, message):
+    first, second = ([*JAXLLM, "serve", "--port=0", "--no-http", *flags] for flags in cluster_flags(2))
+    for process in run_together([[*first, tiny_llama], [*second, model or tiny_llama, *own]]):
+        assert process.returncode == 2 and re.search(message, process.stderr) and "Traceback" not in process.stderr
 
 
 def test_a_port_in_use_is_named_on_every_host(tiny_llama):

@@ -10,6 +10,8 @@ from jaxllm.base.declare import check_names, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.sampling import Sampling
 
+CONVERSATION = 'a list such as [{"role": "user", "content": "Hi"}]'
+
 
 def split_prompts(prompt: Any) -> tuple[list[Any], bool]:
     """Return the prompts, and whether a list of them was given. Text, ids and messages each count as one."""
@@ -26,7 +28,7 @@ def split_conversations(messages: Any) -> tuple[list[Any], bool]:
     conversations, many = split_prompts(messages)
     for conversation in conversations:
         if not isinstance(conversation, list | tuple) or not conversation or not isinstance(conversation[0], Mapping):
-            raise refuse("messages", 'a list such as [{"role": "user", "content": "Hi"}]', messages)
+            raise refuse("messages", CONVERSATION, messages)
     return conversations, many
 
 

@@ -67,6 +67,8 @@ class Intake:
         if isinstance(prompt, str) or is_chat(prompt):
             self._refuse_hopeless(prompt, name)
             prompt = self.tokenize(prompt, True, template_kwargs, name) if len(prompt) else []  # type: ignore[arg-type]
+        elif isinstance(prompt, list):
+            self.check_length(len(prompt), name)  # before the work of checking each id
         ids = self.token_ids(prompt, name)
         self.check_length(len(ids), name)
         return ids

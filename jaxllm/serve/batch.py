@@ -17,19 +17,30 @@ from jaxllm.base.errors import InvalidArgument, Overloaded
 from jaxllm.base.progress import progress
 from jaxllm.engine.outputs import Completion
 from jaxllm.engine.sampling import SAMPLING_NAMES
+from jaxllm.serve.body import UNSUPPORTED, Body
 from jaxllm.serve.jobs import Job, Results
-from jaxllm.serve.jsonbody import check_supported, set_fields
 
 log = logging.getLogger(__name__)
 
-_KEYS = ("id", "prompt", "messages", "template_kwargs")
-_UNSUPPORTED = {
+_HTTP_ONLY: dict[str, tuple[Any, ...]] = {
     **{"n": (1,), "best_of": (1,), "max_completion_tokens": (), "top_logprobs": (0,), "sampling": ()},
     **{"chat_template_kwargs": ({},), "add_generation_prompt": (True,), "continue_final_message": (False,)},
     "add_special_tokens": (),
 }
 _IN_FLIGHT = 256  # prompts; no fewer than an engine runs at once by default
 _LONGEST_PAUSE = 2.0  # seconds between tries while a server is overloaded
+
+
+class JobBody(Body):
+    """Prompts are checked one by one as they run, so that an error can say which is at fault."""
+
+    unsupported = UNSUPPORTED | _HTTP_ONLY
+    spellings = (*SAMPLING_NAMES, "id", "prompt", "messages", "template_kwargs")
+
+    id: Any = None
+    prompt: Any = None
+    messages: Any = None
+    template_kwargs: Any = None
 
 
 @dataclass
@@ -42,7 +53,7 @@ class _Running:
 def run_jobs(model: Any, jobs: Sequence[Job], results: Results, defaults: Mapping[str, Any]) -> Counter[str]:
     """Write each job's result as it ends, and count the statuses. An error that is not the job's fault is raised."""
     keys = {key for job in jobs if not job.error for key in job.request}
-    if extras := sorted(keys - {*_KEYS, *SAMPLING_NAMES, *_UNSUPPORTED}):
+    if extras := sorted(keys - {*JobBody.model_fields, *_HTTP_ONLY}):
         log.warning("these keys are not options, and are only copied to the results: %.300r", extras)
     statuses: Counter[str] = Counter()
     ended: queue.SimpleQueue = queue.SimpleQueue()
@@ -87,17 +98,15 @@ def _calls(model: Any, job: Job, defaults: Mapping[str, Any]) -> list[Callable[[
     """One call for each prompt, so that a long list neither holds up the others nor overflows a queue."""
     if job.error:
         raise InvalidArgument(job.error)
-    values = set_fields(job.request)
-    check_supported(values, _KEYS, _UNSUPPORTED)
-    options = {name: values[name] for name in SAMPLING_NAMES if name in values}
-    prompt, messages, template_kwargs = (values.get(name) for name in ("prompt", "messages", "template_kwargs"))
+    body = JobBody.read(job.request)
+    prompt, messages = body.prompt, body.messages
     if (prompt is None) == (messages is None):
         raise InvalidArgument(f"a job needs either prompt or messages, and this has {list(job.request)!r:.200}")
     prompts, _ = split_prompts(prompt) if messages is None else split_conversations(messages)
     if any(split_prompts(one)[1] for one in prompts):
         raise InvalidArgument("prompt is nested too deeply; give a string, a list of token ids, or a list of either")
-    method = model.generate if messages is None else partial(model.chat, template_kwargs=template_kwargs)
-    chosen = samplings(len(prompts), None, {**defaults, **options})
+    method = model.generate if messages is None else partial(model.chat, template_kwargs=body.template_kwargs)
+    chosen = samplings(len(prompts), None, {**defaults, **body.sampling_options()})
     return [partial(method, one, sampling=sampling) for one, sampling in zip(prompts, chosen, strict=True)]
 
 

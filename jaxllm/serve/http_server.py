@@ -18,12 +18,14 @@ from starlette.types import Receive, Scope, Send
 
 from jaxllm.api.rpc.outcomes import CallerLeft, check_size, outcome_of
 from jaxllm.base.errors import JaxllmError
+from jaxllm.engine.generation import Generation
 from jaxllm.serve.call import Call
 from jaxllm.serve.openai_reply import Reply, event
-from jaxllm.serve.openai_request import OpenAIRequest, check_model, read_request
+from jaxllm.serve.openai_request import ChatBody, CompletionBody, OpenAIBody, check_model, read_request
 from jaxllm.serve.options import ServerOptions
 from jaxllm.serve.service import Service
 
+_BODIES = {"/v1/completions": CompletionBody, "/v1/chat/completions": ChatBody}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -36,26 +38,24 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "serv
 class _Completions:
     """Plain ASGI, so that a stream's status waits for its first token, and a caller who hangs up is always noticed."""
 
-    def __init__(self, service: Service, chat: bool) -> None:
-        self._service = service
-        self._chat = chat
+    def __init__(self, service: Service, path: str, kind: type[OpenAIBody]) -> None:
+        self._service, self._path, self._kind = service, path, kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, model = Request(scope, receive), self._service.model
-        method = "/v1/chat/completions" if self._chat else "/v1/completions"
         try:
-            with self._service.call(method, http.headers.get("authorization", "")) as call:
+            with self._service.call(self._path, http.headers.get("authorization", "")) as call:
                 intake, data = call.engine.intake, await _read_body(http)
                 hang_up = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
                 hang_up.add_done_callback(lambda _: call.fail(CallerLeft()))
                 try:
-                    request = await asyncio.to_thread(read_request, data, self._chat, model, intake)
-                    reply = Reply(request, call.id, model, intake.tokenizer)
-                    if request.stream:
-                        await _stream(call, request, reply, scope, send)
+                    body, generations = await asyncio.to_thread(read_request, data, self._kind, model, intake)
+                    reply = Reply(body, call.id, model, intake.tokenizer)
+                    if body.stream:
+                        await _stream(call, generations, reply, scope, send)
                     else:
-                        body = await asyncio.to_thread(reply.whole, await call.completions(request.generations))
-                        await Response(body, 200, {"x-request-id": call.id}, "application/json")(scope, receive, send)
+                        data = await asyncio.to_thread(reply.whole, await call.completions(generations))
+                        await Response(data, 200, {"x-request-id": call.id}, "application/json")(scope, receive, send)
                 finally:
                     hang_up.cancel()
         except JaxllmError as error:
@@ -78,9 +78,9 @@ async def _read_body(http: Request) -> bytes:
     return bytes(body)
 
 
-async def _stream(call: Call, request: OpenAIRequest, reply: Reply, scope: Scope, send: Send) -> None:
+async def _stream(call: Call, generations: list[Generation], reply: Reply, scope: Scope, send: Send) -> None:
     try:
-        async for index, chunk in call.chunks(request.generations):
+        async for index, chunk in call.chunks(generations):
             if not scope.get("streaming"):
                 scope["streaming"] = True
                 headers = [*_STREAM_HEADERS, (b"x-request-id", call.id.encode())]
@@ -130,8 +130,7 @@ def _application(service: Service) -> Starlette:
         return Response(encode(service.metrics.registry), headers={"content-type": content_type})
 
     routes = [
-        Route("/v1/completions", _Completions(service, chat=False), methods=["POST"]),
-        Route("/v1/chat/completions", _Completions(service, chat=True), methods=["POST"]),
+        *(Route(path, _Completions(service, path, kind), methods=["POST"]) for path, kind in _BODIES.items()),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/health", health),

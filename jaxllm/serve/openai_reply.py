@@ -2,11 +2,12 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxllm.engine.outputs import Chunk, Completion, Usage
-from jaxllm.serve.openai_request import OpenAIRequest
+from jaxllm.serve.openai_request import ChatBody, OpenAIBody
 from jaxllm.text.tokenizer import Tokenizer
 
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -18,39 +19,41 @@ Scored = tuple[int, float | None, dict[int, float]]  # a token, its log-probabil
 class Reply:
     """The answer to one request: `whole`, or an `event` for each chunk and then `end`."""
 
-    def __init__(self, request: OpenAIRequest, request_id: str, model: str, tokenizer: Tokenizer | None) -> None:
-        self._request = request
+    def __init__(self, body: OpenAIBody, request_id: str, model: str, tokenizer: Tokenizer | None) -> None:
+        self._body, self._chat = body, isinstance(body, ChatBody)
+        self._with_usage = body.stream_options.include_usage
         self._tokenizer = tokenizer
-        kind = "text_completion" if not request.chat else "chat.completion" + ".chunk" * request.stream
-        name = f"{'chatcmpl' if request.chat else 'cmpl'}-{request_id}"
+        kind = "text_completion" if not self._chat else "chat.completion" + ".chunk" * body.stream
+        name = f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
         self._usages: dict[int, Usage] = {}
-        self._offsets = [0] * len(request.generations)
+        self._offsets: Counter[int] = Counter()
 
     def whole(self, completions: Sequence[Completion]) -> bytes:
         choices = [self._choice(index, completion) for index, completion in enumerate(completions)]
         return _encode({**self._head, "choices": choices, "usage": self._usage()}).encode()
 
     def event(self, index: int, chunk: Chunk) -> bytes:
-        usage = {"usage": None} if self._request.include_usage else {}
+        usage = {"usage": None} if self._with_usage else {}
         return event({**self._head, "choices": [self._choice(index, chunk)], **usage})
 
     def end(self) -> bytes:
-        usage = event({**self._head, "choices": [], "usage": self._usage()}) if self._request.include_usage else b""
+        usage = event({**self._head, "choices": [], "usage": self._usage()}) if self._with_usage else b""
         return usage + b"data: [DONE]\n\n"
 
     def _choice(self, index: int, output: Chunk | Completion) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": output.finish_reason}
-        chat = self._request.chat
-        if chat:
+        if self._chat:
             role = {"role": "assistant"} if output.prompt_token_ids else {}
-            choice["delta" if self._request.stream else "message"] = {**role, "content": output.text}
+            choice["delta" if self._body.stream else "message"] = {**role, "content": output.text}
         else:
             choice["text"] = output.text
         if output.logprobs is not None:
             scored: list[Scored] = [*zip(output.token_ids, output.logprobs, output.top_logprobs or (), strict=True)]
-            choice["logprobs"] = self._chat_logprobs(scored) if chat else self._text_logprobs(index, output, scored)
-        if self._request.return_token_ids:
+            choice["logprobs"] = (
+                self._chat_logprobs(scored) if self._chat else self._text_logprobs(index, output, scored)
+            )
+        if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         if output.usage:
             self._usages[index] = output.usage
@@ -58,7 +61,7 @@ class Reply:
 
     def _usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
-        prompts = [usage for index, usage in self._usages.items() if index % self._request.n == 0]
+        prompts = [usage for index, usage in self._usages.items() if index % self._body.n == 0]
         read = sum(usage.prompt_tokens for usage in prompts)
         written = sum(usage.completion_tokens for usage in self._usages.values())
         details = {"cached_tokens": sum(usage.cached_tokens for usage in prompts)}

@@ -1,106 +1,146 @@
-"""Reads the body of an OpenAI completion or chat request."""
+"""The bodies of OpenAI's completion and chat requests, and the generations that they ask for."""
 
+import abc
 import reprlib
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Self
 
-from jaxllm.api.prompts import samplings, split_prompts
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, StrictBool, model_validator
+
+from jaxllm.api.prompts import CONVERSATION, samplings, split_prompts
 from jaxllm.api.rpc.outcomes import NotFound
-from jaxllm.base.declare import boolean, integer, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import parse_object
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.intake import Intake, is_chat
+from jaxllm.engine.intake import Intake
 from jaxllm.engine.sampling import MAX_LOGPROBS, SAMPLING_NAMES
-from jaxllm.serve.jsonbody import check_supported, set_fields
+from jaxllm.serve.body import UNSUPPORTED, Body, not_supported, without_nulls
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
-_COMPLETION_TOKENS = 16  # OpenAI's default
 
-_UNSUPPORTED_IN_CHAT = {"prompt": (), "template_kwargs": ({},), "echo": (False,), "add_special_tokens": (False,)}
-_UNSUPPORTED_IN_COMPLETIONS = {"messages": (), "top_logprobs": (0,), "add_special_tokens": (True,)}
-_TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
-_KNOWN = ("max_completion_tokens", "top_logprobs", "chat_template_kwargs", "stream")
-
-
-@dataclass(frozen=True)
-class OpenAIRequest:
-    chat: bool
-    generations: list[Generation]  # n for the first prompt, then n for the second
-    n: int
-    stream: bool
-    include_usage: bool
-    return_token_ids: bool
+_Flag = Annotated[StrictBool, Field(description="true or false")]
+_Object = BeforeValidator(without_nulls), Field(description="an object")
+_Ids = Annotated[list[InstanceOf[int]], Field(fail_fast=True)]
+_Prompts = Annotated[list[str | _Ids], Field(fail_fast=True, max_length=MAX_CHOICES)]
 
 
-def read_request(data: bytes, chat: bool, model: str, intake: Intake) -> OpenAIRequest:
-    """Everything that is cheap to check is checked before any text is tokenized."""
-    body = set_fields(parse_object(data, "the body"))
-    check_model(body.get("model") or model, model)
-    n = integer(1, MAX_N)("n", body.get("n", 1))
-    check_supported(
-        body, _KNOWN, {"best_of": (1, n), **(_UNSUPPORTED_IN_CHAT if chat else _UNSUPPORTED_IN_COMPLETIONS)}
+def _integer(default: int | None, low: int, high: int = 2**31 - 1) -> Any:
+    return Field(default, ge=low, le=high, description=f"an integer from {low} to {high}")
+
+
+class StreamOptions(BaseModel, frozen=True):
+    include_usage: _Flag = False
+
+
+class OpenAIBody(Body):
+    spellings = (*SAMPLING_NAMES, "max_completion_tokens", "top_logprobs", "chat_template_kwargs", "stream")
+
+    n: int = _integer(1, 1, MAX_N)
+    best_of: Any = 1
+    max_completion_tokens: int | None = _integer(None, 0)
+    stream: _Flag = False
+    stream_options: Annotated[StreamOptions, *_Object] = StreamOptions()
+    return_token_ids: _Flag = False
+    chat_template_kwargs: Annotated[InstanceOf[dict], *_Object] = Field(default_factory=dict)
+
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if "max_completion_tokens" in values:
+            values.pop("max_tokens", None)
+        off = ("top_k", -1), ("stop", "")  # as some clients spell it
+        return {name: value for name, value in values.items() if (name, value) not in off}
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if self.best_of not in (1, self.n):
+            raise not_supported("best_of", self.best_of)
+        if (count := len(self.prompts())) * self.n > MAX_CHOICES:
+            problem = f"prompt has {count} entries and n is {self.n}; ask for at most {MAX_CHOICES} choices"
+            raise InvalidArgument(problem, param="prompt")
+        return self
+
+    @abc.abstractmethod
+    def prompts(self) -> list[Any]: ...
+
+    def sampling_options(self) -> dict[str, Any]:
+        return super().sampling_options() | without_nulls({"max_tokens": self.max_completion_tokens})
+
+    def generations(self, intake: Intake) -> list[Generation]:
+        """n for the first prompt, then n for the second. Each prompt is tokenized once."""
+        prompts, n = self.prompts(), self.n
+        chosen = samplings(len(prompts) * n, None, self.sampling_options())
+        switches = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_unset=True)
+        generations = []
+        for index, prompt in enumerate(prompts):
+            first, *others = chosen[index * n : (index + 1) * n]
+            generations.append(generation := intake.generation(prompt, first, self.chat_template_kwargs | switches))
+            generations += [intake.generation(prompt, one, ids=generation.tokens) for one in others]
+        return generations
+
+
+class CompletionBody(OpenAIBody):
+    unsupported = UNSUPPORTED | {"messages": (), "top_logprobs": (0,), "add_special_tokens": (True,)}
+
+    prompt: str | _Ids | _Prompts = Field(
+        union_mode="left_to_right",
+        description=f"a string, a list of token ids, or a list of up to {MAX_CHOICES} of either",
     )
-    stream = boolean("stream", body.get("stream", False))
-    usage = boolean("stream_options.include_usage", _section(body, "stream_options").get("include_usage", False))
-    with_ids = boolean("return_token_ids", body.get("return_token_ids", intake.tokenizer is None))
-    prompts = [_messages(body)] if chat else _prompts(body)
-    if len(prompts) * n > MAX_CHOICES:
-        raise InvalidArgument(
-            f"prompt has {len(prompts)} entries and n is {n}; ask for at most {MAX_CHOICES} choices", param="prompt"
-        )
-    chosen = samplings(len(prompts) * n, None, _sampling_options(body, chat))
-    switches = {name: body[name] for name in _TEMPLATE_SWITCHES if name in body}
-    template_kwargs = _section(body, "chat_template_kwargs") | switches
-    generations = []
-    for index, prompt in enumerate(prompts):
-        if not chat and isinstance(prompt, list):
-            intake.check_length(len(prompt), "prompt")
-        first, *others = chosen[index * n : (index + 1) * n]
-        generations.append(generation := intake.generation(prompt, first, template_kwargs))
-        generations += [intake.generation(prompt, one, ids=generation.tokens) for one in others]
-    return OpenAIRequest(chat, generations, n, stream, usage, with_ids)
+
+    @classmethod
+    def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(values.get("logprobs"), bool) and values.pop("logprobs"):
+            values["logprobs"] = 0
+        return super().respell(values)
+
+    def prompts(self) -> list[Any]:
+        return split_prompts(self.prompt)[0]
+
+    def sampling_options(self) -> dict[str, Any]:
+        return {"max_tokens": 16} | super().sampling_options()  # OpenAI's default
+
+
+class ChatBody(OpenAIBody):
+    unsupported = UNSUPPORTED | {
+        "prompt": (),
+        "template_kwargs": ({},),
+        "echo": (False,),
+        "add_special_tokens": (False,),
+    }
+
+    # What a message holds is checked with the template, which may have roles of its own.
+    messages: list[InstanceOf[dict]] = Field(min_length=1, fail_fast=True, description=CONVERSATION)
+    logprobs: _Flag = False
+    top_logprobs: int = _integer(0, 0, MAX_LOGPROBS)
+    add_generation_prompt: _Flag = True
+    continue_final_message: _Flag = False
+
+    def prompts(self) -> list[Any]:
+        return [self.messages]
+
+    def sampling_options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidArgument("top_logprobs needs logprobs to be true", param="top_logprobs")
+        logprobs = self.top_logprobs if self.logprobs else None
+        return {"max_tokens": None} | super().sampling_options() | {"logprobs": logprobs}
+
+
+def read_request(
+    data: bytes, kind: type[OpenAIBody], model: str, intake: Intake
+) -> tuple[OpenAIBody, list[Generation]]:
+    """Everything that is cheap to check is checked before any text is tokenized."""
+    values = parse_object(data, "the body")
+    check_model(values.get("model") or model, model)
+    body = kind.read(values)
+    if intake.tokenizer is None and "return_token_ids" not in body.model_fields_set:
+        body.return_token_ids = True  # there is no text to return
+    try:
+        return body, body.generations(intake)
+    except InvalidArgument as error:
+        if error.param == "template_kwargs":
+            error.param = "chat_template_kwargs"
+        raise
 
 
 def check_model(name: object, served: str) -> None:
     if name != served:
         raise NotFound(f"model {reprlib.repr(name)} is not served here; use {served!r}", param="model")
-
-
-def _section(body: dict[str, Any], name: str) -> dict[str, Any]:
-    if not isinstance(section := body.get(name, {}), dict):
-        raise refuse(name, "an object", section)
-    return {key: value for key, value in section.items() if value is not None}
-
-
-def _messages(body: dict[str, Any]) -> Any:
-    if not is_chat(messages := body.get("messages")):
-        raise refuse("messages", 'a list such as [{"role": "user", "content": "Hi"}]', messages)
-    return messages
-
-
-def _prompts(body: dict[str, Any]) -> list[Any]:
-    prompts, _ = split_prompts(body.get("prompt"))
-    if any(not isinstance(prompt, str | list) or is_chat(prompt) for prompt in prompts):
-        raise refuse("prompt", "a string, a list of token ids, or a list of either", body.get("prompt"))
-    return prompts
-
-
-def _sampling_options(body: dict[str, Any], chat: bool) -> dict[str, Any]:
-    options = {name: body[name] for name in SAMPLING_NAMES if name in body}
-    if "max_completion_tokens" in body:
-        options["max_tokens"] = integer(0)("max_completion_tokens", body["max_completion_tokens"])
-    options.setdefault("max_tokens", None if chat else _COMPLETION_TOKENS)
-    for name, off in (("top_k", -1), ("stop", "")):  # as some clients spell "off"
-        if options.get(name) == off:
-            del options[name]
-    if chat:
-        count = integer(0, MAX_LOGPROBS)("top_logprobs", body.get("top_logprobs", 0))
-        wanted = boolean("logprobs", body.get("logprobs", False))
-        if count and not wanted:
-            raise InvalidArgument("top_logprobs needs logprobs to be true", param="top_logprobs")
-        options["logprobs"] = count if wanted else None
-    elif isinstance(wanted := options.get("logprobs"), bool):
-        options["logprobs"] = 0 if wanted else None
-    return options

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from jaxllm.engine.calls import run_all
-from jaxllm.serve.openai_request import read_request
+from jaxllm.serve.openai_request import ChatBody, read_request
 from tests.tiny import random_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the openai package says of /v1/completions
@@ -84,7 +84,7 @@ def test_chat(api, llm):
 def test_every_choice_stops_at_the_templates_end_token(llm):
     intake = replace(llm._engine.intake, config=replace(llm.config, eos_token_ids=(0,)))  # which leaves it out
     body = {"messages": CHAT, "n": 3, "max_tokens": 4, "logit_bias": {2: 100}}
-    results = run_all(llm._engine, read_request(json.dumps(body).encode(), True, "tiny", intake).generations)
+    results = run_all(llm._engine, read_request(json.dumps(body).encode(), ChatBody, "tiny", intake)[1])
     assert [[(c.token_ids, c.finish_reason) for c in chunks] for chunks in results] == [[([2], "stop")]] * 3
 
 

@@ -21,7 +21,7 @@ from jaxllm.engine.intake import Messages, is_chat
 from jaxllm.engine.outputs import Chunk, Score, join_chunks
 from jaxllm.engine.sampling import Sampling
 
-_STATUSES = {status.value[0]: status for status in grpc.StatusCode}
+_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
 
 
 class Client(Methods):
@@ -92,13 +92,13 @@ class Client(Methods):
     def _open_session(
         self, timeout: float, idle_timeout: float
     ) -> tuple[Callable[[Pass], list[np.ndarray]], Callable[[], None]]:
-        ask, hang_up = self._connection.converse("Session")
+        ask, hang_up = self._connection.open_duplex("Session")
         ask(pb.SessionRequest(timeout=timeout, idle_timeout=idle_timeout))
 
         def run(one: Pass) -> list[np.ndarray]:
             reply = ask(pb.SessionRequest(forward=wire_arrays.pack_forward(one)))
             if reply.error_code:
-                raise error_for(_STATUSES[reply.error_code], reply.error, reply.param, reply.code)
+                raise error_for(_BY_NUMBER[reply.error_code], reply.error, reply.param, reply.code)
             return wire_arrays.unpack_arrays(reply.forward)
 
         return run, hang_up

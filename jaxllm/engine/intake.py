@@ -65,7 +65,7 @@ class Intake:
         """The ids of a prompt that is not empty and fits the context."""
         name = "messages" if is_chat(prompt) else "prompt"
         if isinstance(prompt, str) or is_chat(prompt):
-            self._refuse_hopeless(prompt, name)
+            self._check_characters(prompt, name)
             prompt = self.tokenize(prompt, True, template_kwargs, name) if len(prompt) else []  # type: ignore[arg-type]
         elif isinstance(prompt, list):
             self.check_length(len(prompt), name)  # before the work of checking each id
@@ -123,7 +123,7 @@ class Intake:
             return (*ends, self.tokenizer.eos_token_id)
         return ends
 
-    def _refuse_hopeless(self, prompt: Any, name: str) -> None:
+    def _check_characters(self, prompt: Any, name: str) -> None:
         """Refuse, without tokenizing it, a text that could not fit even as the longest tokens."""
         longest = self._tokenizer(name).max_token_chars
         if is_chat(prompt) and len(prompt) > self.max_context:

@@ -59,30 +59,30 @@ def run_jobs(model: Any, jobs: Sequence[Job], results: Results, defaults: Mappin
     ended: queue.SimpleQueue = queue.SimpleQueue()
     pool, in_flight = ThreadPoolExecutor(_IN_FLIGHT), 0
 
-    def record(job: Job, outcome: dict[str, Any]) -> None:
-        results.add(job, outcome)
-        statuses[outcome["status"]] += 1
-        if outcome["error"]:
-            log.warning("%s", outcome["error"])
+    def record(job: Job, result: dict[str, Any]) -> None:
+        results.add(job, result)
+        statuses[result["status"]] += 1
+        if result["error"]:
+            log.warning("%s", result["error"])
         advance(1)
 
     def collect() -> None:
         running, index, future = ended.get()
         running.answers[index] = future.result()
         if len(running.answers) == running.count:
-            record(running.job, _outcome(running.job, [running.answers[i] for i in range(running.count)]))
+            record(running.job, _result(running.job, [running.answers[i] for i in range(running.count)]))
 
     try:
         with progress("Running jobs", len(jobs)) as advance:
             for job in jobs:
                 try:
-                    calls = _calls(model, job, defaults)
+                    tasks = _tasks(model, job, defaults)
                 except InvalidArgument as error:
-                    record(job, _outcome(job, [error]))
+                    record(job, _result(job, [error]))
                     continue
-                running = _Running(job, len(calls))
-                for index, call in enumerate(calls):
-                    pool.submit(_answer, call).add_done_callback(partial(lambda *item: ended.put(item), running, index))
+                running = _Running(job, len(tasks))
+                for index, task in enumerate(tasks):
+                    pool.submit(_answer, task).add_done_callback(partial(lambda *item: ended.put(item), running, index))
                     in_flight += 1
                     while in_flight >= _IN_FLIGHT or not ended.empty():
                         collect()
@@ -94,8 +94,8 @@ def run_jobs(model: Any, jobs: Sequence[Job], results: Results, defaults: Mappin
     return statuses
 
 
-def _calls(model: Any, job: Job, defaults: Mapping[str, Any]) -> list[Callable[[], Completion]]:
-    """One call for each prompt, so that a long list neither holds up the others nor overflows a queue."""
+def _tasks(model: Any, job: Job, defaults: Mapping[str, Any]) -> list[Callable[[], Completion]]:
+    """One task for each prompt, so that a long list neither holds up the others nor overflows a queue."""
     if job.error:
         raise InvalidArgument(job.error)
     body = JobBody.read(job.request)
@@ -110,11 +110,11 @@ def _calls(model: Any, job: Job, defaults: Mapping[str, Any]) -> list[Callable[[
     return [partial(method, one, sampling=sampling) for one, sampling in zip(prompts, chosen, strict=True)]
 
 
-def _answer(call: Callable[[], Completion]) -> Completion | InvalidArgument:
+def _answer(task: Callable[[], Completion]) -> Completion | InvalidArgument:
     pause = 0.1
     while True:
         try:
-            return call()
+            return task()
         except Overloaded:
             time.sleep(random.uniform(0, pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -124,7 +124,7 @@ def _answer(call: Callable[[], Completion]) -> Completion | InvalidArgument:
             return error
 
 
-def _outcome(job: Job, answers: list[Any]) -> dict[str, Any]:
+def _result(job: Job, answers: list[Any]) -> dict[str, Any]:
     for index, answer in enumerate(answers):
         if isinstance(answer, InvalidArgument):
             place = f"line {job.line}" + (f", prompt {index}" if len(answers) > 1 else "")

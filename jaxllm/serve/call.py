@@ -1,4 +1,4 @@
-"""One caller's request, carried between the event loop and the engine's thread."""
+"""Carries a caller's work between the event loop and the engine's thread."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,7 @@ from jaxllm.engine.engine import Engine
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage, join_chunks
 from jaxllm.engine.request import Request
 
-# A message costs far more than the token in it, and the engine shares the interpreter with those who send them.
-_PAUSE_PER_STREAM = 0.004
+_PAUSE_PER_STREAM = 0.004  # seconds between rounds, for each stream of the last
 _LONGEST_PAUSE = 0.1
 
 
@@ -25,34 +24,43 @@ def call_from_thread(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
 
 
 class Waker:
-    """Sets events from another thread."""
+    """Lets the engine's thread wake the calls that wait on the event loop.
+
+    Sending a message costs far more than the token in it, and the event loop takes that time from the engine, with
+    which it shares the interpreter. So streams are not woken for each token, but together, in rounds. The more streams
+    a round wakes, the longer the pause before the next, and the more tokens each message then carries. A lone stream
+    hardly waits, and many streams cost little more than a few.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._events: deque[asyncio.Event] = deque()
         self._scheduled = False
-        self._due = 0.0
+        self._next_round_at = 0.0
 
     def wake(self, event: asyncio.Event) -> None:
         call_from_thread(self._loop, event.set)
 
-    def wake_in_turn(self, event: asyncio.Event) -> None:
-        """These are set in rounds. The more streams a round has, the later the next, and the more tokens it brings."""
+    def wake_next_round(self, event: asyncio.Event) -> None:
         self._events.append(event)
         if not self._scheduled:
             self._scheduled = True
-            call_from_thread(self._loop, self._loop.call_at, self._due, self._round)
+            call_from_thread(self._loop, self._loop.call_at, self._next_round_at, self._round)
 
     def _round(self) -> None:
         self._scheduled = False
         events = {self._events.popleft() for _ in range(len(self._events))}
-        self._due = self._loop.time() + min(len(events) * _PAUSE_PER_STREAM, _LONGEST_PAUSE)
+        self._next_round_at = self._loop.time() + min(len(events) * _PAUSE_PER_STREAM, _LONGEST_PAUSE)
         for event in events:
             event.set()
 
 
 class Call:
-    """Made by `Service.call`. `engine` is the reason for refusal if the server is not taking requests."""
+    """One RPC or HTTP request, which may run several requests of the engine. `Service.call` makes it.
+
+    While the server takes no requests, it is given an error in place of the engine, and raises that when the engine is
+    first needed. So a call that needs none, such as Status, is still answered.
+    """
 
     def __init__(self, engine: Engine | JaxllmError, waker: Waker) -> None:
         self.id = secrets.token_hex(12)
@@ -62,7 +70,7 @@ class Call:
         self._requests: Sequence[Request] = ()
         self._results: deque[tuple[int, Any]] = deque()
         self._arrived = asyncio.Event()
-        self._begun = False  # the first result and the last never wait for a round
+        self._sent_first = False  # the first result and the last never wait for a round
         self._error: JaxllmError | None = None
 
     @property
@@ -71,13 +79,15 @@ class Call:
             raise self._engine
         return self._engine
 
-    async def results(self, requests: Sequence[Request], eager: bool = False) -> AsyncIterator[dict[int, list[Any]]]:
+    async def results(
+        self, requests: Sequence[Request], streaming: bool = False
+    ) -> AsyncIterator[dict[int, list[Any]]]:
         """Run the requests, and yield what their sinks got since the last time, by index.
 
-        That is whenever one of them ends, or if `eager`, whenever there is anything. The engine never waits for this.
+        That is whenever one of them ends, or if `streaming`, at each round too. The engine never waits for this.
         """
         for index, request in enumerate(requests):
-            request.sink = partial(self._receive, index, eager)
+            request.sink = partial(self._receive, index, streaming)
         self._requests = requests
         self.engine.submit(requests)
         unfinished = len(requests)
@@ -96,9 +106,9 @@ class Call:
             if self._error and unfinished:
                 raise self._error
 
-    async def chunks(self, generations: Sequence[Request], eager: bool = True) -> AsyncIterator[tuple[int, Chunk]]:
+    async def chunks(self, generations: Sequence[Request], streaming: bool = True) -> AsyncIterator[tuple[int, Chunk]]:
         """Chunks that piled up behind a slow reader come as one."""
-        async for new in self.results(generations, eager):
+        async for new in self.results(generations, streaming):
             for index, chunks in new.items():
                 chunk = _merge(chunks)
                 if chunk.usage and chunk.timing:
@@ -107,7 +117,7 @@ class Call:
 
     async def completions(self, generations: Sequence[Request]) -> list[Completion]:
         parts: list[list[Chunk]] = [[] for _ in generations]
-        async for index, chunk in self.chunks(generations, eager=False):
+        async for index, chunk in self.chunks(generations, streaming=False):
             parts[index].append(chunk)
         return [join_chunks(chunks) for chunks in parts]
 
@@ -120,18 +130,18 @@ class Call:
         for request in self._requests:
             self.engine.cancel(request)
 
-    def _receive(self, index: int, eager: bool, result: Any) -> None:
+    def _receive(self, index: int, streaming: bool, result: Any) -> None:
         """Runs on the engine's thread. A None follows a request's last result."""
         if isinstance(result, JaxllmError):
             return self.fail(result.copy())
         self._results.append((index, result))
         if done := self._requests[index].done:
             self._results.append((index, None))
-        if done or (eager and not self._begun):
-            self._begun = True
+        if done or (streaming and not self._sent_first):
+            self._sent_first = True
             self._waker.wake(self._arrived)
-        elif eager:
-            self._waker.wake_in_turn(self._arrived)
+        elif streaming:
+            self._waker.wake_next_round(self._arrived)
 
 
 def _merge(chunks: list[Chunk]) -> Chunk:

@@ -11,7 +11,7 @@ from jaxllm.api.methods import SESSION_IDLE_TIMEOUT, SESSION_TIMEOUT, session_se
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire_arrays
 from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES
-from jaxllm.api.rpc.outcomes import TooLarge, outcome_of
+from jaxllm.api.rpc.outcomes import TooLarge, statuses_of
 from jaxllm.base.errors import Aborted, InvalidArgument, Overloaded
 from jaxllm.engine.forward import Pass
 from jaxllm.engine.request import Pinned
@@ -52,7 +52,7 @@ async def session(
                     if request.HasField("forward"):
                         reply.forward.CopyFrom(await forward(call, request.forward, pinned, timeout))
             except (InvalidArgument, Overloaded) as error:  # these leave the session as it was
-                reply.error_code, reply.error = outcome_of(error).grpc.value[0], str(error)
+                reply.error_code, reply.error = statuses_of(error).grpc.value[0], str(error)
                 reply.param, reply.code = error.param or "", error.code
             yield reply
     finally:
@@ -69,14 +69,14 @@ async def _next(read: Callable[[], Awaitable[pb.SessionRequest | None]], pinned:
 async def _run(call: Call, one: Pass, pinned: Pinned | None = None, timeout: float | None = None) -> list[pb.Tensor]:
     intake = call.engine.intake
     dtype = np.dtype(np.float32) if one.head or one.x.dtype.kind in "iu" else one.x.dtype
-    _check_reply(intake.config, one, dtype)
+    _check_reply_size(intake.config, one, dtype)
     request = await asyncio.to_thread(one.request, intake, pinned)
     request.timeout = timeout
     ((arrays,),) = [new[0] async for new in call.results([request])]
     return await asyncio.to_thread(lambda: [wire_arrays.pack_tensor(array.astype(dtype)) for array in arrays])
 
 
-def _check_reply(config: ModelConfig, one: Pass, dtype: np.dtype) -> None:
+def _check_reply_size(config: ModelConfig, one: Pass, dtype: np.dtype) -> None:
     """Before any work is done, or memory taken."""
     width = config.vocab_size if one.head else config.hidden_size
     if one.all_layers:

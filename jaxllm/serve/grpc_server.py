@@ -17,7 +17,7 @@ from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire
 from jaxllm.api.rpc.connection import INFERENCE
 from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES
-from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, CallerLeft, check_size, outcome_of
+from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, CallerLeft, check_size, statuses_of
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import SCORING, Intake
@@ -28,7 +28,7 @@ from jaxllm.serve.options import ServerOptions
 from jaxllm.serve.service import Service
 
 _CARRY_ARRAYS = ("Forward", "Backward", "Session")
-_SETTINGS = {
+_GRPC_OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port without a word
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     "grpc.keepalive_time_ms": 60_000,  # frees the requests of a client that vanished
@@ -114,7 +114,7 @@ def _handler(service: Service, method: MethodDescriptor, answer: Callable[..., A
         except CallerLeft:
             raise asyncio.CancelledError from None
         except JaxllmError as error:
-            context.set_code(outcome_of(error).grpc)
+            context.set_code(statuses_of(error).grpc)
             trailers = {CODE_KEY: error.code, PARAM_KEY: error.param}
             context.set_trailing_metadata([(key, value) for key, value in trailers.items() if value])
             context.set_details(str(error).encode(errors="backslashreplace")[:2000].decode(errors="ignore"))
@@ -145,7 +145,7 @@ def _parse(method: MethodDescriptor, data: bytes) -> Any:
 
 class GrpcServer:
     def __init__(self, service: Service, host: str, options: ServerOptions) -> None:
-        self._server = server = grpc.aio.server(options=[*_SETTINGS.items()])
+        self._server = server = grpc.aio.server(options=[*_GRPC_OPTIONS.items()])
         inference = Inference(service)
         handlers = {rpc.name: _handler(service, rpc, getattr(inference, rpc.name)) for rpc in INFERENCE.methods}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(INFERENCE.full_name, handlers)])

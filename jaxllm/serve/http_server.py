@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from jaxllm.api.rpc.outcomes import CallerLeft, check_size, outcome_of
+from jaxllm.api.rpc.outcomes import CallerLeft, check_size, statuses_of
 from jaxllm.base.errors import JaxllmError
 from jaxllm.engine.generation import Generation
 from jaxllm.serve.call import Call
@@ -25,7 +25,7 @@ from jaxllm.serve.openai_request import ChatBody, CompletionBody, OpenAIBody, ch
 from jaxllm.serve.options import ServerOptions
 from jaxllm.serve.service import Service
 
-_BODIES = {"/v1/completions": CompletionBody, "/v1/chat/completions": ChatBody}
+_BODIES: dict[str, Any] = {"/v1/completions": CompletionBody, "/v1/chat/completions": ChatBody}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -36,7 +36,11 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "serv
 
 
 class _Completions:
-    """Plain ASGI, so that a stream's status waits for its first token, and a caller who hangs up is always noticed."""
+    """A route that generates, written in plain ASGI.
+
+    Starlette's streaming response sends its status before the first item, so a request that the engine then refused
+    would already be a 200. Here the status waits for the first token. Only an error after that becomes an event.
+    """
 
     def __init__(self, service: Service, path: str, kind: type[OpenAIBody]) -> None:
         self._service, self._path, self._kind = service, path, kind
@@ -45,7 +49,7 @@ class _Completions:
         http, model = Request(scope, receive), self._service.model
         try:
             with self._service.call(self._path, http.headers.get("authorization", "")) as call:
-                intake, data = call.engine.intake, await _read_body(http)
+                intake, data = call.engine.intake, await _receive_body(http)
                 hang_up = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
                 hang_up.add_done_callback(lambda _: call.fail(CallerLeft()))
                 try:
@@ -61,12 +65,12 @@ class _Completions:
         except JaxllmError as error:
             with contextlib.suppress(OSError):
                 if scope.get("streaming"):
-                    await send({"type": "http.response.body", "body": event(_describe(error)[1])})
+                    await send({"type": "http.response.body", "body": event(_error_body(error)[1])})
                 else:
-                    await (await _error(http, error))(scope, receive, send)
+                    await (await _error_response(http, error))(scope, receive, send)
 
 
-async def _read_body(http: Request) -> bytes:
+async def _receive_body(http: Request) -> bytes:
     check_size(int(http.headers.get("content-length", 0)))
     body = bytearray()
     try:
@@ -85,18 +89,18 @@ async def _stream(call: Call, generations: list[Generation], reply: Reply, scope
                 scope["streaming"] = True
                 headers = [*_STREAM_HEADERS, (b"x-request-id", call.id.encode())]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-            long = chunk.prompt_logprobs
-            data = await asyncio.to_thread(reply.event, index, chunk) if long else reply.event(index, chunk)
+            slow = chunk.prompt_logprobs  # writing out a whole prompt's would hold up the other streams
+            data = await asyncio.to_thread(reply.event, index, chunk) if slow else reply.event(index, chunk)
             await send({"type": "http.response.body", "body": data, "more_body": True})
         await send({"type": "http.response.body", "body": reply.end()})
     except OSError:
         raise CallerLeft from None
 
 
-def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
+def _error_body(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status, and the error in OpenAI's shape."""
     if isinstance(error, JaxllmError):
-        status, message, param, code = outcome_of(error).http, str(error), error.param, error.code
+        status, message, param, code = statuses_of(error).http, str(error), error.param, error.code
     else:
         assert isinstance(error, HTTPException)
         status, param, code = error.status_code, None, "no_such_route"
@@ -105,8 +109,8 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-async def _error(http: Request, error: Exception) -> Response:
-    status, body = _describe(error)
+async def _error_response(http: Request, error: Exception) -> Response:
+    status, body = _error_body(error)
     headers = getattr(error, "headers", None) or _ERROR_HEADERS.get(status)
     return Response(json.dumps(body), status, headers, "application/json")
 
@@ -136,7 +140,7 @@ def _application(service: Service) -> Starlette:
         Route("/health", health),
         Route("/metrics", metrics),
     ]
-    return Starlette(routes=routes, exception_handlers={JaxllmError: _error, HTTPException: _error})
+    return Starlette(routes=routes, exception_handlers={JaxllmError: _error_response, HTTPException: _error_response})
 
 
 class _Uvicorn(uvicorn.Server):

@@ -73,7 +73,11 @@ class Results:
             raise
 
     def unanswered(self, jobs: Sequence[Job]) -> list[Job]:
-        """Results are matched to jobs by content, so lines may be added, fixed or moved between runs."""
+        """Results are matched to jobs by content, so lines may be added, fixed or moved between runs.
+
+        A file may hold the same job several times, and each copy needs a result. A result goes first to the copy that
+        is still on its line. Those left over go to the other copies, from the top.
+        """
         keyed = [(job, _key(job.request)) for job in jobs]
         in_place = set(self._done) & {(job.line, key) for job, key in keyed}
         moved = Counter(key for _, key in self._done) - Counter(key for _, key in in_place)
@@ -85,9 +89,9 @@ class Results:
                     pending.append(job)
         return pending
 
-    def add(self, job: Job, outcome: dict[str, Any]) -> None:
+    def add(self, job: Job, fields: dict[str, Any]) -> None:
         name = job.request.get("id") if isinstance(job.request, dict) else None
-        result = {"line": job.line, "id": name, **outcome, "request": job.request}
+        result = {"line": job.line, "id": name, **fields, "request": job.request}
         # Only a lone surrogate cannot be encoded, and its backslash form is its JSON escape.
         self._file.write(
             json.dumps(result, ensure_ascii=False).translate(_BREAKS).encode(errors="backslashreplace") + b"\n"

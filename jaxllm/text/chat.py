@@ -20,7 +20,9 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings, read_text
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_CUT = "JAXLLM_CONTINUES_HERE "  # the space shows whether the template trims a message
+# To continue the last message, this is appended to it, and the rendered text is cut where it appears, which drops the
+# template's end of turn. If its space is gone, the template trims messages, and so the text is trimmed too.
+_CUT = "JAXLLM_CONTINUES_HERE "
 
 
 class _GenerationTag(Extension):
@@ -88,7 +90,7 @@ class ChatTemplate:
         return bool(self._sources)
 
     def render(self, messages: Any, template_kwargs: Mapping[str, Any] | None = None) -> str:
-        options = _check_options({} if template_kwargs is None else template_kwargs)
+        options = _check_kwargs({} if template_kwargs is None else template_kwargs)
         source = self._sources.get("tool_use") if options.get("tools") is not None else None
         source = source or self._sources.get("default")
         if not source:
@@ -103,7 +105,7 @@ class ChatTemplate:
         if continues:
             messages[-1]["content"] += _CUT
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues, **self._special_tokens}
-        variables = {**defaults, **_plain(options, "template_kwargs"), "messages": _plain(messages, "messages")}
+        variables = {**defaults, **_json_copy(options, "template_kwargs"), "messages": _json_copy(messages, "messages")}
         template = _compile(source, self._origin)
         try:
             text = template.render(variables)
@@ -120,7 +122,7 @@ class ChatTemplate:
         return text if rest.startswith(" ") else text.rstrip()
 
 
-def _plain(value: Any, name: str) -> Any:
+def _json_copy(value: Any, name: str) -> Any:
     """A copy in JSON's types. A template comes with the model, and must not reach the methods of a caller's objects."""
     try:
         return json.loads(json.dumps(value))
@@ -130,7 +132,7 @@ def _plain(value: Any, name: str) -> Any:
         ) from None
 
 
-def _check_options(options: Any) -> dict[str, Any]:
+def _check_kwargs(options: Any) -> dict[str, Any]:
     if not isinstance(options, Mapping) or not all(isinstance(key, str) for key in options):
         raise InvalidArgument(
             f"template_kwargs must map variable names to values, found {options!r:.60}", param="template_kwargs"

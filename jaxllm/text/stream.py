@@ -24,7 +24,7 @@ class TextStream:
         pieces = (tokenizer.token_bytes(i) for i in reversed(prompt_ids) if i not in tokenizer.special_ids)
         tail = list(islice(filter(None, pieces), 3))
         self._utf8.decode(b"".join(reversed(tail)))
-        self._opening = not tail
+        self._at_start = not tail  # of the whole text, where a token may lose its leading space
 
     def push(self, token_id: int) -> str:
         """The new text that is safe to emit."""
@@ -37,8 +37,8 @@ class TextStream:
                 return ""
             text, self.stopped = self.finish(), True
             return text
-        if self._opening and data:
-            self._opening = False
+        if self._at_start and data:
+            self._at_start = False
             data = self._tokenizer.opening_bytes(token_id)
         return self._release(self._utf8.decode(data))
 

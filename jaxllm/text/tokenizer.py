@@ -11,7 +11,7 @@ from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings
 from jaxllm.text.chat import ChatTemplate, find_templates
-from jaxllm.text.formats import read_backend
+from jaxllm.text.tokenizer_files import read_backend
 
 LONG_TEXT = 1024  # characters; from here on, encoding is worth a hand-over of the GIL
 

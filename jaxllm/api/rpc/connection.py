@@ -20,7 +20,7 @@ from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.jsonfile import read_bytes
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"]
-_WINDOW = 256  # calls in flight for a list: enough to fill a server's steps, and too few to fill its queue
+_IN_FLIGHT = 256  # calls of one list: enough to fill a server's steps, and too few to fill its queue
 
 
 class Connection:
@@ -57,10 +57,10 @@ class Connection:
         replies: list[Any] = []
         calls: deque[grpc.Future] = deque()
         try:
-            with self._errors():
+            with self._translating_errors():
                 for request in requests:
                     calls.append(self._start(self._rpcs[method].future, request))
-                    if len(calls) == _WINDOW:
+                    if len(calls) == _IN_FLIGHT:
                         replies.append(calls[0].result())
                         calls.popleft()
                 return replies + [call.result() for call in calls]
@@ -69,26 +69,26 @@ class Connection:
                 call.cancel()
 
     def stream(self, method: str, request: Any) -> Generator[Any, None, None]:
-        with self._errors():
+        with self._translating_errors():
             call = self._start(self._rpcs[method], request)
             try:
                 yield from call
             finally:
                 call.cancel()
 
-    def converse(self, method: str) -> tuple[Callable[[Any], Any], Callable[[], None]]:
+    def open_duplex(self, method: str) -> tuple[Callable[[Any], Any], Callable[[], None]]:
         """Open a stream both ways. Returns a function from a request to its reply, and one to hang up."""
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        with self._errors():
+        with self._translating_errors():
             call = self._rpcs[method](iter(outbox.get, None), metadata=self._metadata)
-        late = threading.Event()
+        timed_out = threading.Event()
 
         def hang_up() -> None:
             call.cancel()
             outbox.put(None)
 
         def give_up() -> None:
-            late.set()
+            timed_out.set()
             call.cancel()
 
         def ask(request: Any) -> Any:
@@ -98,11 +98,11 @@ class Connection:
                 if self._timeout is not None:
                     timer.start()
                 outbox.put(request)
-                with self._errors():
+                with self._translating_errors():
                     return next(call)
             except BaseException as error:
                 hang_up()  # or the reply to an interrupted request would answer the next
-                raise self._late() if late.is_set() else error from None
+                raise self._timeout_error() if timed_out.is_set() else error from None
             finally:
                 timer.cancel()
 
@@ -116,11 +116,11 @@ class Connection:
         check_size(request.ByteSize(), MAX_MESSAGE_BYTES)
         return rpc(request, timeout=self._timeout, metadata=self._metadata)
 
-    def _late(self) -> Unavailable:
+    def _timeout_error(self) -> Unavailable:
         return Unavailable(f"{self._address} did not finish within the timeout of {self._timeout} s")
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (grpc.RpcError, grpc.FutureCancelledError, ValueError) as error:
@@ -130,7 +130,7 @@ class Connection:
                 raise
             status, details = error.code(), error.details()
             if status == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise self._late() from None
+                raise self._timeout_error() from None
             if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                 if "failed to connect" in details:
                     details += "; check that a server has this gRPC port, and whether it uses TLS"

@@ -34,31 +34,31 @@ class CallerLeft(JaxllmError):
     code = "cancelled"
 
 
-class Outcome(NamedTuple):
+class Statuses(NamedTuple):
     grpc: StatusCode
     http: int
 
 
-_OUTCOMES: dict[type, Outcome] = {
-    InvalidArgument: Outcome(StatusCode.INVALID_ARGUMENT, 400),
-    Unauthenticated: Outcome(StatusCode.UNAUTHENTICATED, 401),
-    NotFound: Outcome(StatusCode.NOT_FOUND, 404),
-    TooLarge: Outcome(StatusCode.INVALID_ARGUMENT, 413),
-    Overloaded: Outcome(StatusCode.RESOURCE_EXHAUSTED, 429),
-    Unavailable: Outcome(StatusCode.UNAVAILABLE, 503),
-    Aborted: Outcome(StatusCode.ABORTED, 409),
-    CallerLeft: Outcome(StatusCode.CANCELLED, 499),
-    JaxllmError: Outcome(StatusCode.INTERNAL, 500),
+_STATUSES: dict[type, Statuses] = {
+    InvalidArgument: Statuses(StatusCode.INVALID_ARGUMENT, 400),
+    Unauthenticated: Statuses(StatusCode.UNAUTHENTICATED, 401),
+    NotFound: Statuses(StatusCode.NOT_FOUND, 404),
+    TooLarge: Statuses(StatusCode.INVALID_ARGUMENT, 413),
+    Overloaded: Statuses(StatusCode.RESOURCE_EXHAUSTED, 429),
+    Unavailable: Statuses(StatusCode.UNAVAILABLE, 503),
+    Aborted: Statuses(StatusCode.ABORTED, 409),
+    CallerLeft: Statuses(StatusCode.CANCELLED, 499),
+    JaxllmError: Statuses(StatusCode.INTERNAL, 500),
 }
 
 
-def outcome_of(error: JaxllmError) -> Outcome:
-    return next(_OUTCOMES[kind] for kind in type(error).__mro__ if kind in _OUTCOMES)
+def statuses_of(error: JaxllmError) -> Statuses:
+    return next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
 
 
 def error_for(status: StatusCode, message: str, param: str | None, code: str | None) -> JaxllmError:
     """The error that a server reported."""
-    kind = next((kind for kind, outcome in _OUTCOMES.items() if outcome.grpc == status), JaxllmError)
+    kind = next((kind for kind, statuses in _STATUSES.items() if statuses.grpc == status), JaxllmError)
     return kind(message, param=param or None, code=code)
 
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests import tiny
 
+pytest_plugins = ["tests.serve.fixtures"]
+
 # JAX reads these when it starts, here and in the processes that tests launch.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")

@@ -1,5 +1,6 @@
 """Layer ranges, backward and sessions: the same tests in a script, on a mesh, and through a server."""
 
+import functools
 import gc
 import subprocess
 import sys
@@ -49,6 +50,10 @@ def model(request, tiny_llama):
         yield opened
 
 
+# These wait on the engine's clock, which a mesh does not change.
+timed = pytest.mark.parametrize("model", ["1x1", pytest.param("2x2", marks=pytest.mark.slow), "client"], indirect=True)
+
+
 @pytest.fixture
 def pages_in_use(request, model):
     if isinstance(model, jaxllm.Client):
@@ -56,9 +61,14 @@ def pages_in_use(request, model):
     return lambda: model._engine.load().kv_tokens_used // 16
 
 
-def test_every_layer_equals_transformers(model, tiny_llama):
+@pytest.fixture(scope="module")
+def reference(tiny_llama):
     embeddings = reference_embed(tiny_llama, IDS)
-    logits, outputs = reference_layers(tiny_llama, embeddings)
+    return embeddings, *reference_layers(tiny_llama, embeddings)
+
+
+def test_every_layer_equals_transformers(model, reference):
+    embeddings, logits, outputs = reference
     close(model.embed(IDS), embeddings)
     close(model.forward(IDS, all_layers=True), np.stack([embeddings, *outputs]))
     close(model.forward(outputs[0], range(1, 3), all_layers=True), np.stack(outputs[:3]))
@@ -104,14 +114,20 @@ def test_arrays_come_back_as_they_were_passed(model):
     np.testing.assert_allclose(result.float(), expected, rtol=2**-8, atol=1e-4)
 
 
-@pytest.mark.parametrize("layers", [range(4), range(1, 3), range(3, 4)], ids=str)
-def test_backward_equals_transformers(model, tiny_llama, layers):
+@functools.cache
+def reference_gradients(tiny_llama, layers):
     torch = pytest.importorskip("torch")
     xs, grads, expected = [HIDDEN[:30], HIDDEN[4:5]], [HIDDEN[7:], HIDDEN[:1]], []
     for x, grad in zip(xs, grads, strict=True):
         x = torch.tensor(x, requires_grad=True)
         output = reference_layers(tiny_llama, x.detach(), layers, x)[1][layers[-1]]
         expected.append(torch.autograd.grad(output, x, torch.tensor(grad))[0])
+    return xs, grads, expected
+
+
+@pytest.mark.parametrize("layers", [range(4), range(1, 3), range(3, 4)], ids=str)
+def test_backward_equals_transformers(model, tiny_llama, layers):
+    xs, grads, expected = reference_gradients(tiny_llama, layers)
     with ThreadPoolExecutor(1) as pool:  # beside a generation, which it must neither wait for nor disturb
         beside = pool.submit(model.generate, IDS[:3], max_tokens=40, seed=1)
         gradients = model.backward(xs, grads, layers)
@@ -147,6 +163,7 @@ def test_a_refused_call_leaves_the_session_as_it_was(model):
         close(session.forward(IDS[30:]), expected[30:])
 
 
+@timed
 def test_a_session_waits_for_pages_or_times_out(model):
     expected = model.forward(IDS)
     with model.session() as holder, model.session(timeout=1) as hasty, model.session(timeout=300) as patient:
@@ -162,6 +179,7 @@ def test_a_session_waits_for_pages_or_times_out(model):
             close(waiting.result(), expected)
 
 
+@timed
 def test_idle_and_dropped_sessions_are_freed(model, pages_in_use):
     with model.session(idle_timeout=1.5) as session:
         session.forward(IDS)

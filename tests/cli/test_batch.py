@@ -9,7 +9,7 @@ import jaxllm
 from jaxllm.cli.main import main
 from jaxllm.serve.jobs import Results, read_jobs
 from tests.serve.counting_server import counted
-from tests.serve.servers import ROOT, counting_server, until
+from tests.serve.servers import ROOT, until
 
 CHAT = [{"role": "user", "content": "Hello"}]
 
@@ -32,13 +32,7 @@ def read(path):
 @pytest.fixture
 def local(llm, monkeypatch):
     """The command uses the model that is already loaded."""
-    monkeypatch.setattr(jaxllm, "LLM", lambda: nullcontext(llm))
-
-
-@pytest.fixture(scope="module")
-def server(tiny_llama):
-    with counting_server(tiny_llama, "--max-running=4", "--max-queue=16", "--api-key=k") as started:
-        yield started.ready()
+    monkeypatch.setattr("jaxllm.cli.batch.LLM", lambda: nullcontext(llm))
 
 
 def test_good_and_bad_jobs(tmp_path, llm, local):
@@ -86,25 +80,25 @@ def test_jobs_share_steps(tmp_path, llm, local):
     assert llm._engine.load().steps - before < 32 * 64 / 2
 
 
-def test_a_kill_loses_and_repeats_nothing_on_a_server_that_is_overloaded(tmp_path, server):
-    jobs, out = write(tmp_path / "jobs", [{"prompt": [5] * (1 + n % 7)} for n in range(60)]), tmp_path / "out"
-    arguments = [jobs, out, "--server", server.address, "--api-key=k", "--max-tokens=20"]
+def test_a_kill_loses_and_repeats_nothing_on_a_server_that_is_overloaded(tmp_path, narrow_server):
+    jobs, out = write(tmp_path / "jobs", [{"prompt": [5] * (1 + n % 7)} for n in range(20)]), tmp_path / "out"
+    arguments = [jobs, out, "--server", narrow_server.address, "--max-tokens=8"]
     with subprocess.Popen([sys.executable, "-m", "jaxllm", "batch", *arguments], cwd=ROOT) as first:
         until(lambda: out.exists() and out.stat().st_size)
         first.kill()
     out.write_bytes(out.read_bytes()[:-9])
     assert batch(*arguments) == 0
     assert [(result["line"], result["choices"][0]["token_ids"]) for result in read(out)] == [
-        (n + 1, counted(1 + n % 7, 20)) for n in range(60)
+        (n + 1, counted(1 + n % 7, 8)) for n in range(20)
     ]
 
 
-def test_a_fault_of_the_run_fails_no_job(tmp_path, server, capsys):
+def test_a_fault_of_the_run_fails_no_job(tmp_path, narrow_server, capsys):
     jobs, out = write(tmp_path / "jobs", [{"prompt": "a"}]), tmp_path / "out"
-    for flags, message in [("--api-key=x", "key is wrong"), ("--top-p=2", "top_p"), ("--mesh=1x2", "no effect")]:
-        assert batch(jobs, out, "--server", server.address, flags) == 2
+    for flags, message in [("--top-p=2", "top_p"), ("--mesh=1x2", "no effect")]:
+        assert batch(jobs, out, "--server", narrow_server.address, flags) == 2
         assert message in capsys.readouterr().err
-    assert read(out) == []
+    assert not out.exists()
 
 
 def test_an_edited_file_runs_only_what_is_new(tmp_path):

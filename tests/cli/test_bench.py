@@ -3,7 +3,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from jaxllm import InvalidArgument, measure
+from jaxllm import InvalidArgument
+from jaxllm.cli import measure
 from jaxllm.cli.bench import command
 
 SMALL = ["--max-step-tokens=4", "--prompt-tokens=6", "--output-tokens=4", "--concurrency=2", "--repeats=1"]

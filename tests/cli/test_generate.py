@@ -18,10 +18,22 @@ def run(capsys, monkeypatch):
     return run
 
 
-def test_generate(run, tiny_llama, llm):
+@pytest.fixture
+def use_loaded(llm, monkeypatch):
+    """Call it, and the commands use the model that is already loaded."""
+
+    def use_loaded():
+        for command in ("generate", "chat"):
+            monkeypatch.setattr(f"jaxllm.cli.{command}.LLM", lambda **options: nullcontext(llm))
+
+    return use_loaded
+
+
+def test_generate(run, tiny_llama, llm, use_loaded):
     flags = ("--model", tiny_llama, "--dtype", "float32", "--max-tokens", 9, "--seed", 0, "--logit-bias", '{"70": 3}')
     expected = llm.generate("Hello", max_tokens=9, seed=0, logit_bias={70: 3}).text + "\n"
     assert run("generate", "Hello", *flags)[:2] == (0, expected)
+    use_loaded()
     assert run("generate", *flags, stdin="Hello")[:2] == (0, expected)
 
 
@@ -53,14 +65,14 @@ def test_bad_input_gets_one_message(run, arguments, message):
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])
-def test_input_that_is_not_utf8(run, llm, monkeypatch, command):
-    monkeypatch.setattr("jaxllm.LLM", lambda **options: nullcontext(llm), raising=False)
+def test_input_that_is_not_utf8(run, use_loaded, command):
+    use_loaded()
     status, output, errors = run(command, stdin="caf\udce9\n")
     assert (status, output) == (2, "") and "not UTF-8" in errors
 
 
-def test_output_in_a_narrow_locale(run, llm, monkeypatch):
-    monkeypatch.setattr("jaxllm.LLM", lambda **options: nullcontext(llm), raising=False)
+def test_output_in_a_narrow_locale(run, use_loaded, monkeypatch):
+    use_loaded()
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "latin-1"))
     assert run("generate", "é中\x1b[1m", "--echo", "--max-tokens", 0)[0] == 0
     assert sys.stdout.buffer.getvalue() == b"\xe9\\u4e2d\x1b[1m\n"

@@ -17,11 +17,9 @@ from tests.serve.counting_server import counted
 from tests.serve.servers import ENDLESS, counting_server, load, until, until_load
 
 
-@pytest.fixture(scope="module")
-def server(tiny_llama):
-    with counting_server(tiny_llama, "--max-running=1", "--max-queue=4") as started:
-        yield started.ready()
-        assert "Traceback" not in "".join(started.log)
+@pytest.fixture
+def server(narrow_server):
+    return narrow_server
 
 
 @pytest.fixture

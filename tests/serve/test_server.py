@@ -92,7 +92,7 @@ def write_certificate(folder):
     return folder / "cert.pem", folder / "key.pem"
 
 
-def test_tls_and_the_api_key(tiny_llama, tmp_path):
+def test_tls_and_the_api_key(tiny_llama, tmp_path, capsys):
     cert, key = write_certificate(tmp_path)
     with counting_server(tiny_llama, "--tls-cert", cert, "--tls-key", key, JAXLLM_API_KEY="sesame\n") as server:
         address, url = (text.replace("127.0.0.1", "localhost") for text in (server.ready().address, server.url))
@@ -103,6 +103,24 @@ def test_tls_and_the_api_key(tiny_llama, tmp_path):
         for tls in (False, True):  # no TLS, and a certificate that is not trusted
             with pytest.raises(jaxllm.Unavailable):
                 jaxllm.Client(address, "sesame", tls=tls).tokenize("a")
+
+        (jobs := tmp_path / "jobs").write_text('{"prompt": "a"}')
+        for api_key, status, results in (("x", "2", 0), ("sesame", "0", 1)):  # a wrong key fails the run, and no job
+            with pytest.raises(SystemExit, match=status):
+                main(
+                    [
+                        "batch",
+                        str(jobs),
+                        f"{jobs}.out",
+                        "--server",
+                        address,
+                        f"--ca-file={cert}",
+                        f"--api-key={api_key}",
+                        "--max-tokens=1",
+                    ]
+                )
+            assert len((tmp_path / "jobs.out").read_text().splitlines()) == results
+        assert "key is wrong" in capsys.readouterr().err
 
         with httpx.Client(base_url=url, verify=ssl.create_default_context(cafile=cert), timeout=60) as http:
             for header, status in ((b"Bearer sesame", 200), (b"Bearer s\xe9same", 401), (b"sesame", 401), (b"", 401)):

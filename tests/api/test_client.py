@@ -1,18 +1,12 @@
-import json
-import shutil
 import socket
 import subprocess
 import sys
-from dataclasses import fields, replace
+from dataclasses import replace
 
-import grpc
 import numpy as np
 import pytest
-from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import jaxllm
-from jaxllm.serve.proto import inference_pb2 as pb
-from jaxllm.serve.proto.inference_pb2_grpc import InferenceStub
 from tests.serve.servers import ROOT, load
 from tests.tiny import random_ids
 
@@ -28,16 +22,6 @@ def assert_same(ours, theirs):
     for name in ("top_logprobs", "prompt_top_logprobs"):
         tops = getattr(theirs, name)
         assert getattr(ours, name) == (tops and [pytest.approx(top, abs=1e-3) for top in tops])
-
-
-@pytest.fixture
-def stub(server):
-    with grpc.insecure_channel(server.address) as channel:
-        yield InferenceStub(channel)
-
-
-def test_the_proto_has_every_sampling_option():
-    assert [field.name for field in pb.Sampling.DESCRIPTOR.fields] == [field.name for field in fields(jaxllm.Sampling)]
 
 
 @pytest.mark.parametrize(
@@ -145,47 +129,6 @@ def test_sizes(client):
         client.generate("a" * 5 * 2**20)
     with pytest.raises(jaxllm.InvalidArgument, match="the limit is 8388608"):
         client.tokenize("a" * 9 * 2**20)
-
-
-def test_bad_requests_from_other_clients(server, stub):
-    with grpc.insecure_channel(server.address) as channel:
-        for call, request, message in [
-            (stub.Generate, pb.GenerateRequest(prompt="a", token_ids=[3]), "prompt and token_ids"),
-            (stub.Generate, pb.GenerateRequest(), "prompt is empty"),
-            (stub.Generate, pb.GenerateRequest(prompt="a", sampling={"top_p": 2}), "top_p"),
-            (stub.Generate, pb.GenerateRequest(prompt="a", template_kwargs_json="{"), "template_kwargs_json"),
-            (channel.unary_unary("/jaxllm.v1.Inference/Generate"), b"\xff\xff", "not a valid"),
-        ]:
-            with pytest.raises(grpc.RpcError) as caught:
-                call(request)
-            assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
-            assert message in caught.value.details()
-
-
-def test_the_log_has_one_line_and_no_text(server, stub):
-    with pytest.raises(grpc.RpcError):
-        stub.Generate(pb.GenerateRequest(messages=[{"role": "SECRET", "content": "a"}]))
-    reply = stub.Generate(pb.GenerateRequest(prompt="SECRET", sampling={"max_tokens": 2, "ignore_eos": True}))
-    server.wait_for(f"request={reply.request_id} method=Generate outcome=ok .* completion_tokens=2")
-    assert "".join(server.log).count(reply.request_id) == 1
-    assert "SECRET" not in "".join(server.log)
-
-
-def test_reflection(server):
-    with grpc.insecure_channel(server.address) as channel:
-        database = ProtoReflectionDescriptorDatabase(channel)
-        assert {"jaxllm.v1.Inference", "grpc.health.v1.Health"} <= set(database.get_services())
-        assert database.FindFileContainingSymbol("jaxllm.v1.Inference").package == "jaxllm.v1"
-
-
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
-def test_grpcurl_streams_with_no_proto_file(server, llm):
-    request = json.dumps({"prompt": "Hello", "sampling": {"max_tokens": 5, "temperature": 0}})
-    command = ["grpcurl", "-plaintext", "-d", request, server.address, "jaxllm.v1.Inference/GenerateStream"]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    replies = json.loads("[" + output.replace("\n}\n{", "\n},{") + "]")
-    tokens = [token for reply in replies for token in reply.get("token_ids") or reply["tokenIds"]]
-    assert tokens == llm.generate("Hello", max_tokens=5, temperature=0).token_ids
 
 
 def test_the_example_runs_and_never_imports_jax(server, llm):

@@ -1,3 +1,5 @@
+"""Servers that several folders of tests share. A process starts each at most once."""
+
 import os
 
 import pytest
@@ -5,6 +7,7 @@ import pytest
 import jaxllm
 from benchmarks.load import FLAGS
 from benchmarks.server import Server
+from tests.serve.servers import counting_server
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +22,11 @@ def server(tiny_llama):
 def client(server):
     with jaxllm.Client(server.address, timeout=300) as connected:
         yield connected
+
+
+@pytest.fixture(scope="session")
+def narrow_server(tiny_llama):
+    """A counting server that runs one request at a time, and has room for four to wait."""
+    with counting_server(tiny_llama, "--max-running=1", "--max-queue=4") as started:
+        yield started.ready()
+        assert "Traceback" not in "".join(started.log)

@@ -18,6 +18,7 @@ from benchmarks.random_model import random_model
 from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size
 from jaxllm.cli.measure import Workload, measure
+from jaxllm.kernels.formats import FORMATS
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, LinearCase
 from jaxllm.models.config import ModelConfig
 
@@ -30,7 +31,9 @@ def kernel_cases(small: bool) -> Iterator[LinearCase | AttentionCase]:
         yield from (LinearCase("int8", "bfloat16", 16), AttentionCase(4, 2, 16, "bfloat16", 64, cudnn=True))
         return
     for dtype in TOLERANCES:
-        yield from (LinearCase(format, dtype, tokens) for format in (dtype, "int8", "int4") for tokens in (16, 64))
+        yield from (
+            LinearCase(FORMATS[format], dtype, tokens) for format in (dtype, "int8", "int4") for tokens in (16, 64)
+        )
         yield from (AttentionCase(32, 8, 128, dtype, tokens) for tokens in (16, 64, 272))
     yield AttentionCase(32, 8, 128, "bfloat16", 2048, cudnn=True)
 

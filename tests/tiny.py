@@ -49,12 +49,12 @@ def write_model(folder, config, *, seed=0, dtype="float32", tokenizer=True, **ch
     model = build_model(read_config(lambda name: folder / name if (folder / name).exists() else None))
     rng, tensors = np.random.default_rng(seed), {}
     for tensor in declared_tensors(model).values():
-        values = rng.standard_normal(tensor.shape)
+        values = rng.standard_normal(tensor.saved_shape)
         if len(tensor.shape) == 2:
             values *= 1.5 / np.sqrt(tensor.shape[1])
         else:
-            values = 0.3 * values + tensor.name.endswith("weight")
-        tensors[tensor.name] = values.astype(dtype)
+            values = 0.3 * values + tensor.saved_name.endswith("weight")
+        tensors[tensor.saved_name] = values.astype(dtype)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     if tokenizer:
         write_tokenizer(folder)

@@ -7,14 +7,16 @@ from pathlib import Path
 import click
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import BLOCK_BYTES
+from jaxllm.kernels.formats import QUANTIZED
 from jaxllm.weights.locate import open_source
 
 
 @click.command("convert")
 @click.argument("arguments", nargs=-1, metavar="MODEL [DIR]")
 @click.option("--model", help="A hub id, a folder or a checkpoint, in place of MODEL.")
-@click.option("--quantize", type=click.Choice(list(BLOCK_BYTES)), help="Store the matrices in this format.")
+@click.option(
+    "--quantize", type=click.Choice([format.name for format in QUANTIZED]), help="Store the matrices in this format."
+)
 @click.option("--revision", help="The branch, tag or commit of a hub model.")
 def command(arguments: tuple[str, ...], model: str | None, quantize: str | None, revision: str | None) -> None:
     """Write MODEL as an orbax checkpoint in DIR (default: checkpoints/<name>)."""

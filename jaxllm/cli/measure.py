@@ -16,8 +16,7 @@ from jaxllm.base.host import usable_cores
 from jaxllm.base.mesh_shape import TENSOR, MeshShape
 from jaxllm.base.options import Options
 from jaxllm.base.progress import progress
-from jaxllm.mesh.plan import plan_shards
-from jaxllm.planning.capacity import shares
+from jaxllm.planning.capacity import plan_model, shares
 
 PERCENTILES = (50, 90, 99)
 _PROBE_BYTES = 1 << 30  # well beyond a processor's caches
@@ -67,7 +66,7 @@ def measure(llm: LLM, options: Options, work: Workload) -> dict[str, Any]:
         load = _under_load(llm, rng.integers(llm.config.vocab_size, size=(work.requests or 0, length)), work)
     # A token reads the head, but only one row of the embedding: as much as a model that ties them holds.
     config, held = replace(llm.config, tie_word_embeddings=True), replace(options, quantize=runner.description.quantize)
-    read = shares(config, held, plan_shards(config, MeshShape(1, 1)), runner.description.platform)[0].weights
+    read = shares(config, held, plan_model(config, MeshShape(1, 1)), runner.description.platform)[0].weights
     return {
         "model": options.model,
         **{name: getattr(runner.description, name) for name in ("mesh", "platform", "kernels", "quantize")},

@@ -67,7 +67,7 @@ def command(
         meshes = [_as_json(placement, devices) for placement in placements.values()]
         click.echo(json.dumps({"recommended": str(best.shape) if best else None, "meshes": meshes}, indent=2))
     else:
-        held = options.quantize or float_format(config, options)
+        held = options.quantize or float_format(config, options).name
         if held == "bfloat16" and not config.dtype:
             held = "16-bit weights assumed: its config names no dtype"
         click.echo(f"Model:   {options.model} ({config.num_hidden_layers} layers, {held})")

@@ -23,7 +23,8 @@ from jaxllm.cluster.join import ClusterOptions, join
 from jaxllm.cluster.messages import Build, Failed, FreePort, Hardware, Unreachable
 from jaxllm.cluster.options import WorkerOptions
 from jaxllm.engine.step import Runner
-from jaxllm.kernels.interface import Layout, Matrix
+from jaxllm.kernels.formats import BFLOAT16, Layout
+from jaxllm.kernels.interface import Matrix
 from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.devices import find_devices
 from jaxllm.mesh.hosts import Hosts, all_hosts, describe_error
@@ -48,7 +49,7 @@ def measure(worker: WorkerOptions) -> Hardware:
     if worker.memory:
         memories = [min(memory, worker.memory // len(devices)) for memory in memories]
     kernels = select_kernels("auto", platform, worker.threads, len(devices))
-    layout, layers = Layout("bfloat16", 4096, 4096), 4 if platform == "cpu" else 32
+    layout, layers = Layout(BFLOAT16, 4096, 4096), 4 if platform == "cpu" else 32
     weights = Matrix(tuple(jnp.ones((layers, *part.shape), part.dtype) for part in kernels.packed(layout)), layout)
 
     @jax.jit

@@ -9,14 +9,8 @@ from jaxllm.engine.intake import Intake
 from jaxllm.engine.pages import pages_for
 from jaxllm.engine.request import Kind, Pinned, Request
 from jaxllm.engine.step import Output
-from jaxllm.models.config import ModelConfig
 
 MAX_BACKWARD_TOKENS = 4096  # a backward pass is one step, and holds the input of every layer
-
-
-def width_at(config: ModelConfig, layer: int) -> int:
-    """The width of what a range of layers takes if it starts at `layer`, or gives if it stops there."""
-    return config.hidden_size if layer else config.embedding_size
 
 
 class Forward(Request):
@@ -113,11 +107,11 @@ class Pass:
                 )
             x = np.array(intake.token_ids(self.x, "x"), np.int32)
         else:
-            x = _hidden(self.x, "x", width_at(config, layers.start))
+            x = _hidden(self.x, "x", config.width_at(layers.start))
         if layers or not len(x):
             intake.check_length(len(x), "x")
         if self.grad is not None:
-            return _backward(x, _hidden(self.grad, "grad", width_at(config, layers.stop)), layers)
+            return _backward(x, _hidden(self.grad, "grad", config.width_at(layers.stop)), layers)
         if pinned and layers:
             _check_session(intake, pinned, layers, len(x))
         return Forward(x, layers, Output.HIDDEN, pinned, self.all_layers)

@@ -1,44 +1,82 @@
-"""The formats that a weight matrix can be held in. Imports no JAX."""
+"""The formats that a weight can be stored and held in. Imports no JAX."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-GROUP = 32  # weights along a row that share a scale
-FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+from jaxllm.base.arrays import named_dtype
+from jaxllm.kernels import blocks
 
-# A block is a little-endian float16 scale and then one group's codes:
-#   int8  32 signed bytes. A weight is scale * code.
-#   int4  16 bytes, with code i in the low half of byte i and code i + 16 in the high half.
-#         A weight is scale * (code - zero_point(the scale's 16 bits)).
-BLOCK_BYTES = {"int8": 34, "int4": 18}
+
+@dataclass(frozen=True, repr=False)
+class Format:
+    """Plain floats. A tensor in any format is one NumPy array, *encoded*, whose first axis is the tensor's rows."""
+
+    name: str
+    group_bytes: int
+    group: int = 1  # weights along a row that are encoded together; a slice of columns starts on a group's edge
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def quantized(self) -> bool:
+        return self.group > 1
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the encoded array."""
+        return named_dtype(self.name)
+
+    def shape(self, rows: int, *columns: int) -> tuple[int, ...]:
+        """Of the encoded array."""
+        return rows, *columns
+
+    def nbytes(self, rows: int, columns: int = 1) -> int:
+        return rows * len(self.slice(range(columns))) * self.group_bytes
+
+    def slice(self, columns: range) -> range:
+        """Where some columns lie along the encoded array's second axis."""
+        return range(columns.start // self.group, -(-columns.stop // self.group))
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """From floats of any type."""
+        return values.astype(self.dtype, copy=False)
+
+    def decode(self, encoded: np.ndarray, columns: int | None = None) -> np.ndarray:
+        """A new float32 array. `columns` cuts off the padding of a row's last group."""
+        return encoded.astype(np.float32)
+
+    def recode(self, encoded: np.ndarray, to: "Format", columns: int | None = None) -> np.ndarray:
+        return encoded if to == self else to.encode(self.decode(encoded, columns) if self.quantized else encoded)
+
+
+class BlockFormat(Format):
+    """Matrices in quantized blocks, which `blocks` describes."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.uint8)
+
+    def shape(self, rows: int, *columns: int) -> tuple[int, ...]:
+        return rows, len(self.slice(range(*columns))), self.group_bytes
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return blocks.quantize(values, self.name)
+
+    def decode(self, encoded: np.ndarray, columns: int | None = None) -> np.ndarray:
+        return blocks.dequantize(encoded, self.name)[:, :columns]
+
+
+FLOAT32, BFLOAT16, FLOAT16 = FLOATS = Format("float32", 4), Format("bfloat16", 2), Format("float16", 2)
+INT8, INT4 = QUANTIZED = tuple(BlockFormat(name, blocks.BLOCK_BYTES[name], blocks.GROUP) for name in ("int8", "int4"))
+FORMATS = {format.name: format for format in (*FLOATS, *QUANTIZED)}
 
 
 @dataclass(frozen=True)
-class Quantized:
-    """A quantized matrix, as checkpoints store it: tied to no mesh, padding or instruction set.
+class Layout:
+    """One matrix before a kernel set packs it: `rows` outputs by `columns` inputs, of any size."""
 
-    Each block stands alone and a block of zero bytes means zeros, so slicing, padding and joining are
-    plain operations on `blocks`.
-    """
-
-    format: str
-    blocks: np.ndarray  # uint8 [rows, ceil(columns / GROUP), BLOCK_BYTES[format]]
+    format: Format
+    rows: int
     columns: int
-
-
-def zero_point(scale_bits: Any) -> Any:
-    """An int4 block's zero point, which rides in the lowest four bits of its scale. Takes NumPy or JAX arrays."""
-    return 7.5 - 0.25 * (scale_bits & 15).astype(np.float32)
-
-
-def matrix_bytes(format: str, rows: int, columns: int) -> int:
-    if format in FLOAT_BYTES:
-        return rows * columns * FLOAT_BYTES[format]
-    return rows * -(-columns // GROUP) * BLOCK_BYTES[format]
-
-
-def quantized_format(quantize: str, role: str) -> str:
-    """The format that `quantize=` gives a matrix. Roles: qkv, out, up, down, vocab, projection."""
-    return "int8" if role in ("vocab", "projection") else quantize

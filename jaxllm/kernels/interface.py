@@ -6,18 +6,9 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from jaxllm.kernels.formats import Quantized
+from jaxllm.kernels.formats import Layout
 
 SMALL_STEP = 256  # tokens. Up to here a GPU is bound by reading the weights, and past it by arithmetic
-
-
-@dataclass(frozen=True)
-class Layout:
-    """One matrix before packing: `rows` outputs by `columns` inputs, of any size."""
-
-    format: str
-    rows: int
-    columns: int
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +31,7 @@ class Batch:
 
     starts: jax.Array  # [sequences + 1]
     positions: jax.Array  # [tokens]; 0 for padding
-    pages: jax.Array  # [sequences, max pages]: position p is slot p % page_size of page pages[s, p // page_size]
+    page_tables: jax.Array  # [sequences, pages]: position p is slot p % page_size of page number p // page_size
 
 
 class Kernels(Protocol):
@@ -56,8 +47,8 @@ class Kernels(Protocol):
     def packed(self, layout: Layout) -> tuple[jax.ShapeDtypeStruct, ...]:
         """The two-dimensional arrays that `pack` returns."""
 
-    def pack(self, weight: np.ndarray | Quantized) -> tuple[np.ndarray, ...]:
-        """Arrange a [rows, columns] matrix for `linear` and `take`."""
+    def pack(self, encoded: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
+        """Arrange an encoded matrix for `linear` and `take`."""
 
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
         """[tokens, columns] -> float32 [tokens, rows]: x times the transpose of that layer's matrix."""

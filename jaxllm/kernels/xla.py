@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxllm.kernels.formats import BLOCK_BYTES, FLOAT_BYTES, GROUP, Quantized, zero_point
-from jaxllm.kernels.interface import Batch, Layout, Matrix
+from jaxllm.kernels.blocks import GROUP, zero_point
+from jaxllm.kernels.formats import INT4, INT8, Format, Layout
+from jaxllm.kernels.interface import Batch, Matrix
 
 KEY_BLOCK = 256  # keys scored in one turn of attention's loop
 QUERY_TILE = 64  # queries that share one gather of keys
@@ -22,37 +23,37 @@ class XlaKernels:
     name: str = "xla"
 
     def packed(self, layout: Layout) -> tuple[jax.ShapeDtypeStruct, ...]:
-        if layout.format in FLOAT_BYTES:
-            return (jax.ShapeDtypeStruct((layout.rows, layout.columns), self._held(layout.format)),)
-        groups = -(-layout.columns // GROUP)
-        words = jax.ShapeDtypeStruct((layout.rows, groups * (BLOCK_BYTES[layout.format] // 4)), np.uint32)
-        return words, jax.ShapeDtypeStruct((layout.rows, groups), np.uint16)
+        if not layout.format.quantized:
+            return (jax.ShapeDtypeStruct((layout.rows, layout.columns), self._held(layout.format.dtype)),)
+        rows, groups, block_bytes = layout.format.shape(layout.rows, layout.columns)
+        words = jax.ShapeDtypeStruct((rows, groups * (block_bytes // 4)), np.uint32)
+        return words, jax.ShapeDtypeStruct((rows, groups), np.uint16)
 
-    def pack(self, weight: np.ndarray | Quantized) -> tuple[np.ndarray, ...]:
+    def pack(self, encoded: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
         """A quantized row holds word 0 of every group, then word 1, and so on. A run of words then lines up with a
         run of scales, so dequantizing is elementwise, which compilers can fuse."""
-        if not isinstance(weight, Quantized):
-            return (np.ascontiguousarray(weight).view(self._held(weight.dtype)),)
-        codes, scales = (np.ascontiguousarray(part) for part in (weight.blocks[..., 2:], weight.blocks[..., :2]))
+        if not layout.format.quantized:
+            return (np.ascontiguousarray(encoded).view(self._held(encoded.dtype)),)
+        codes, scales = (np.ascontiguousarray(part) for part in (encoded[..., 2:], encoded[..., :2]))
         words = np.ascontiguousarray(codes.view(np.uint32).transpose(0, 2, 1)).reshape(len(codes), -1)
-        return words ^ np.uint32(0x80808080) if weight.format == "int8" else words, scales.view(np.uint16)[..., 0]
+        return words ^ np.uint32(0x80808080) if layout.format == INT8 else words, scales.view(np.uint16)[..., 0]
 
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
         parts, format = [lax.dynamic_index_in_dim(p, layer, keepdims=False) for p in weight.parts], weight.layout.format
         values = _values(parts, format).astype(x.dtype)
-        if format in BLOCK_BYTES:
+        if format.quantized:
             x = in_packed_order(x, format)
         # For a matmul, a GPU writes `values` out first. It fuses them into a sum, if few tokens use each.
-        if self.platform == "gpu" and len(x) <= (4 if format in FLOAT_BYTES else 1):
+        if self.platform == "gpu" and len(x) <= (1 if format.quantized else 4):
             return (x[:, None].astype(jnp.float32) * values).sum(axis=range(2, x.ndim + 1))
         return einsum("tc,rc->tr", x.reshape(len(x), -1), values.reshape(len(values), -1))
 
     def take(self, weight: Matrix, layer: jax.Array, ids: jax.Array) -> jax.Array:
         format, columns = weight.layout.format, weight.layout.columns
         values = _values([part[layer, ids] for part in weight.parts], format).astype(jnp.float32)
-        if format == "int4":
+        if format == INT4:
             values = values.reshape(len(ids), GROUP // 2, 2, -1).swapaxes(1, 2).reshape(values.shape)
-        return values if format in FLOAT_BYTES else values.swapaxes(1, 2).reshape(len(ids), -1)[:, :columns]
+        return values if not format.quantized else values.swapaxes(1, 2).reshape(len(ids), -1)[:, :columns]
 
     def cache(
         self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, exact: bool
@@ -81,25 +82,34 @@ class XlaKernels:
     def attend(
         self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, slopes: jax.Array, window: jax.Array
     ) -> jax.Array:
-        """The part of `attention` that reads the cache."""
+        """The part of `attention` that reads the cache.
 
-        def cover(out: jax.Array, lengths: jax.Array, size: int, most: int) -> jax.Array:
-            at_once = min(-(-len(q) // size), most, TILES_AT_ONCE)
+        A step's sequences differ in length, and XLA needs fixed shapes. So each sequence's queries are cut into tiles
+        of one size. A tile belongs to one sequence, and so gathers one page table's keys. A loop attends to a fixed
+        number of tiles at a time, for as many turns as the step's tiles need.
+        """
 
-            def some(index: jax.Array, out: jax.Array) -> jax.Array:
+        def attend_in_tiles(out: jax.Array, lengths: jax.Array, size: int, most_tiles: int) -> jax.Array:
+            """Fill the rows of `out` for the sequences whose entry in `lengths` is not zero."""
+            at_once = min(-(-len(q) // size), most_tiles, TILES_AT_ONCE)
+
+            def turn(index: jax.Array, out: jax.Array) -> jax.Array:
                 sequences, first, count = tiles(batch, lengths, size, index * at_once + jnp.arange(at_once))
                 live = jnp.arange(size) < count[:, None]
-                tokens = jnp.where(live, first[:, None] + jnp.arange(size), len(q))
+                tokens = jnp.where(live, first[:, None] + jnp.arange(size), len(q))  # past the end, so it is dropped
                 positions = jnp.where(live, batch.positions[tokens], -1)
-                found = _attend(q[tokens], positions, cache, layer, batch.pages[sequences], slopes, window)
+                found = _attend(q[tokens], positions, cache, layer, batch.page_tables[sequences], slopes, window)
                 return out.at[tokens].set(found.astype(q.dtype), mode="drop")
 
-            return lax.fori_loop(0, -((lengths // -size).sum() // at_once), some, out)
+            tile_count = -(lengths // -size).sum()
+            return lax.fori_loop(0, -(-tile_count // at_once), turn, out)
 
         # Decoding sequences go apart from prompts, so that neither pays for tiles of the other's size.
         lengths = jnp.diff(batch.starts)
-        out = cover(jnp.zeros_like(q), jnp.where(lengths == 1, 1, 0), 1, len(lengths))
-        return out if len(q) == 1 else cover(out, jnp.where(lengths > 1, lengths, 0), min(len(q), QUERY_TILE), len(q))
+        out = attend_in_tiles(jnp.zeros_like(q), jnp.where(lengths == 1, 1, 0), 1, len(lengths))
+        if len(q) > 1:
+            out = attend_in_tiles(out, jnp.where(lengths > 1, lengths, 0), min(len(q), QUERY_TILE), len(q))
+        return out
 
     def _held(self, dtype: Any) -> np.dtype:
         # XLA:CPU widens a whole 16-bit float array to float32 to touch any part of it, but leaves integers alone.
@@ -112,25 +122,25 @@ def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
-def in_packed_order(x: jax.Array, format: str) -> jax.Array:
+def in_packed_order(x: jax.Array, format: Format) -> jax.Array:
     """[tokens, columns] -> [tokens, GROUP, groups], where the middle axis counts a group's codes as its words do."""
     x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % GROUP)))
     halves = x.reshape(len(x), -1, 2, GROUP // 2)
-    return (halves.swapaxes(2, 3) if format == "int4" else halves).reshape(len(x), -1, GROUP).swapaxes(1, 2)
+    return (halves.swapaxes(2, 3) if format == INT4 else halves).reshape(len(x), -1, GROUP).swapaxes(1, 2)
 
 
-def dequantize(words: jax.Array, code: Any, scale_bits: jax.Array, format: str) -> jax.Array:
+def dequantize(words: jax.Array, code: Any, scale_bits: jax.Array, format: Format) -> jax.Array:
     """The float32 weight that code number `code` of each word stands for."""
-    bits, zero = (8, 128) if format == "int8" else (4, zero_point(scale_bits))
+    bits, zero = (8, 128) if format == INT8 else (4, zero_point(scale_bits))
     # 256 + the code, made from its bits: a GPU converts integers to floats more slowly than it reads them.
     raised = lax.bitcast_convert_type(((words >> (code * bits)) & (2**bits - 1)) << 15 | 0x43800000, jnp.float32)
     return (raised - (256 + zero)) * lax.bitcast_convert_type(scale_bits, jnp.float16).astype(jnp.float32)
 
 
-def _values(parts: list[jax.Array], format: str) -> jax.Array:
+def _values(parts: list[jax.Array], format: Format) -> jax.Array:
     """[rows, columns], or of a quantized matrix [rows, GROUP, groups], as `in_packed_order` has them."""
-    if format in FLOAT_BYTES:
-        return lax.bitcast_convert_type(parts[0], jnp.dtype(format))
+    if not format.quantized:
+        return lax.bitcast_convert_type(parts[0], format.dtype)
     rows, groups = parts[1].shape
     words = parts[0].reshape(rows, -1, 1, groups)
     codes = jnp.arange(GROUP // words.shape[1], dtype=jnp.uint32)[:, None]
@@ -154,7 +164,9 @@ def _store(cache: jax.Array, layer: jax.Array, batch: Batch, kv: jax.Array) -> j
         kv = lax.bitcast_convert_type(jnp.clip(kv, -limit, limit).astype(jnp.float16), jnp.uint16)
     tokens, page_size = jnp.arange(len(kv)), cache.shape[3]
     sequences = jnp.searchsorted(batch.starts[1:], tokens, side="right", method="compare_all")
-    pages = jnp.where(tokens < batch.starts[-1], batch.pages[sequences, batch.positions // page_size], cache.shape[1])
+    pages = jnp.where(
+        tokens < batch.starts[-1], batch.page_tables[sequences, batch.positions // page_size], cache.shape[1]
+    )
     return cache.at[slots(cache, layer, pages, batch.positions)].set(kv.astype(cache.dtype), mode="drop")
 
 

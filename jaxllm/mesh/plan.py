@@ -3,13 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import MeshShape
+from jaxllm.kernels.blocks import GROUP
+from jaxllm.mesh.rules import RULES
 
-ALIGNMENT = 32  # the quantization group: MLP and vocabulary ranges never cut one
-POSITION_OFFSET = 2  # learned position tables (OPT) start with two unused rows
+ALIGNMENT = GROUP  # ranges of the MLP and the vocabulary never cut a group of quantized weights
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """What the plan needs to know of a model."""
+
+    sizes: Mapping[str, int]  # by logical axis. Heads are counted in rows: head_dim for each
+    layers: int
+    head_cost: float  # the work of the output head, in layers
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Split:
 class ShardPlan:
     shape: MeshShape
     layers: tuple[range, ...]  # of each stage
-    splits: Mapping[str, Split]  # by logical axis. Heads are counted in rows: head_dim for each
+    splits: Mapping[str, Split]  # by logical axis
 
     @property
     def slots(self) -> int:
@@ -46,38 +55,31 @@ class ShardPlan:
         return max(map(len, self.layers))
 
 
-def plan_shards(config: Any, shape: MeshShape, stage_layers: Sequence[int] | None = None) -> ShardPlan:
-    layers, devices = config.num_hidden_layers, shape.tensor
+def plan_shards(model: Dimensions, shape: MeshShape, stage_layers: Sequence[int] | None = None) -> ShardPlan:
+    layers, devices = model.layers, shape.tensor
     if shape.stages > layers:
         raise InvalidArgument(
             f"mesh {shape} has {shape.stages} stages, but the model has {layers} layers; try 1x{shape.size}"
         )
-    counts = stage_layers or balance_layers(config, [1.0] * shape.stages)
+    counts = stage_layers or balance_layers(model, [1.0] * shape.stages)
     if len(counts) != shape.stages or sum(counts) != layers:
         raise InvalidArgument(
             f"stage_layers must have one count for each of the {shape.stages} stages of mesh {shape} and add up to "
             f"the model's {layers} layers, got {','.join(map(str, counts))}"
         )
-    whole = {
-        "hidden": config.hidden_size,
-        "embedding": config.embedding_size,
-        "head_dim": config.head_dim,
-        "positions": config.max_position_embeddings + POSITION_OFFSET,
+    splits = {
+        axis: _split_evenly(size, devices) if RULES.get(axis) else Split(size, (range(size),) * devices, size)
+        for axis, size in model.sizes.items()
     }
-    splits = {axis: Split(size, (range(size),) * devices, size) for axis, size in whole.items()}
-    splits["mlp"] = _split_evenly(config.intermediate_size, devices)
-    splits["vocab"] = _split_evenly(config.vocab_size, devices)
-    splits["heads"], splits["kv_heads"] = _split_heads(config, devices)
+    splits["heads"], splits["kv_heads"] = _split_heads(model.sizes, devices)
     return ShardPlan(shape, tuple(range(*ends) for ends in pairwise([0, *accumulate(counts)])), splits)
 
 
-def balance_layers(config: Any, speeds: Sequence[float]) -> list[int]:
+def balance_layers(model: Dimensions, speeds: Sequence[float]) -> list[int]:
     """Layers for each stage, so that all take about as long. The head counts as work of the last."""
-    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    layer = config.hidden_size * (attention + (3 if config.gated_mlp else 2) * config.intermediate_size)
-    extra = [0.0] * (len(speeds) - 1) + [config.vocab_size * config.embedding_size / layer]
+    extra = [0.0] * (len(speeds) - 1) + [model.head_cost]
     counts = [1] * len(speeds)
-    for _ in range(config.num_hidden_layers - len(speeds)):
+    for _ in range(model.layers - len(speeds)):
         counts[min(range(len(speeds)), key=lambda s: (counts[s] + 1 + extra[s]) / speeds[s])] += 1
     return counts
 
@@ -91,9 +93,10 @@ def _split_evenly(size: int, devices: int) -> Split:
     return Split(size, tuple(range(min(d * width, size), min((d + 1) * width, size)) for d in range(devices)), width)
 
 
-def _split_heads(config: Any, devices: int) -> tuple[Split, Split]:
+def _split_heads(sizes: Mapping[str, int], devices: int) -> tuple[Split, Split]:
     """Query heads, and the KV heads that they need. Every local KV head serves equally many query heads."""
-    heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    dim = sizes["head_dim"]
+    heads, kv_heads = sizes["heads"] // dim, sizes["kv_heads"] // dim
     group = heads // kv_heads
     if devices <= kv_heads:  # whole groups
         per_device = -(-kv_heads // devices)

@@ -7,7 +7,7 @@ from jaxllm.base.mesh_shape import STAGE, TENSOR
 if TYPE_CHECKING:
     from jax.sharding import PartitionSpec
 
-# Logical axis -> the mesh axis that divides it.
+# Logical axis -> the mesh axis that divides it. An axis that is not listed is whole on every device.
 RULES: dict[str, str | None] = {
     "layers": STAGE,
     "ends": STAGE,  # what the first stage holds before the layers, and the last stage after them
@@ -26,4 +26,4 @@ RULES: dict[str, str | None] = {
 def partition_spec(*axes: str) -> "PartitionSpec":
     from jax.sharding import PartitionSpec  # planning reads the table without JAX
 
-    return PartitionSpec(*(RULES[axis] for axis in axes))
+    return PartitionSpec(*(RULES.get(axis) for axis in axes))

@@ -11,29 +11,34 @@ class Rope:
     magnitude: float = 1.0  # multiplies cos and sin
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """A model's settings, under the names that transformers gives them for Llama."""
+    """A model's settings, under the names that transformers gives them for Llama. An architecture may subclass it."""
 
-    model_type: str
+    model_type: str = ""  # this, `dtype` and `eos_token_ids` are filled in for every architecture alike
+    dtype: str | None = None  # as the config declares it; the tensors have the last word
+    eos_token_ids: tuple[int, ...] = ()
+
     vocab_size: int
     hidden_size: int
-    embedding_size: int  # differs from hidden_size only in OPT-350m's layout
     intermediate_size: int
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
     max_position_embeddings: int
-    norm_eps: float
-    activation: str  # "silu", "relu", "gelu" or "gelu_tanh"
-    gated_mlp: bool
     tie_word_embeddings: bool
-    windows: tuple[int, ...]  # for each layer, how many tokens a token sees, itself included; 0 is all
-    eos_token_ids: tuple[int, ...] = ()
-    dtype: str | None = None  # as the config declares it; the tensors have the last word
+    embedding_size: int = 0  # by default hidden_size, from which it differs in OPT-350m's layout
+
+    # What `attend` does.
+    windows: tuple[int, ...] = ()  # for each layer, how many tokens a token sees, itself included; by default 0: all
     rope: Rope | None = None
     alibi: bool = False
+
+    # Only the architecture's own code reads the rest.
+    norm_eps: float = 1e-5
+    activation: str = "silu"  # a key of `layers.ACTIVATIONS`
+    gated_mlp: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
@@ -41,3 +46,11 @@ class ModelConfig:
     norm_first: bool = True  # False puts each norm after its residual sum
     final_norm: bool = True
     residual_from_norm: bool = False  # the residual is taken after the norm, not before it
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "embedding_size", self.embedding_size or self.hidden_size)
+        object.__setattr__(self, "windows", self.windows or (0,) * self.num_hidden_layers)
+
+    def width_at(self, layer: int) -> int:
+        """The width of what a range of layers takes if it starts at `layer`, or gives if it stops there."""
+        return self.hidden_size if layer else self.embedding_size

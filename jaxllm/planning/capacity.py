@@ -1,4 +1,4 @@
-"""What a model costs each device of a mesh, and which mesh to use. Needs only the config, and imports no JAX."""
+"""What a model costs each device of a mesh, and which mesh to use. Needs only the config, and no device."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -11,6 +11,7 @@ from jaxllm.base.sizes import format_size
 from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.mesh.plan import ShardPlan, balance_layers, plan_shards
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.registry import build_model
 from jaxllm.planning.footprint import Footprint
 
 USABLE = 0.9  # of a device's memory; the rest is left for activations and the runtime
@@ -58,6 +59,10 @@ class Placement:
         """Lower is better. Among equals, the fewest stages give one stream the most devices at a time."""
         wasteful = sum(s.padding for s in self.shares) > WASTEFUL * sum(s.weights for s in self.shares)
         return not self.fits, not self.roomy, self.crosses_hosts, -self.shape.size, wasteful, self.shape.stages
+
+
+def plan_model(config: ModelConfig, shape: MeshShape, stage_layers: Sequence[int] | None = None) -> ShardPlan:
+    return plan_shards(build_model(config).dimensions(), shape, stage_layers)
 
 
 def choose_mesh(config: ModelConfig, options: Options, devices: Sequence[Device], spares: bool = False) -> Placement:
@@ -116,10 +121,10 @@ def place(
     stages = [used[first : first + shape.tensor] for first in range(0, shape.size, shape.tensor)]
     needed = _needed_tokens(options)
     roomy = options.kv_cache_tokens or options.max_context or min(ROOMY_TOKENS, config.max_position_embeddings)
-    plan = plan_shards(config, shape, options.stage_layers)
+    plan = plan_model(config, shape, options.stage_layers)
     if options.stage_layers is None:
         counts = _divide(config, options, plan, stages, roomy) or _divide(config, options, plan, stages, needed)
-        plan = plan_shards(config, shape, counts)
+        plan = plan_model(config, shape, counts)
     parts = shares(config, options, plan, used[0].platform)
     tokens = min(share.kv_tokens(device.memory) for share, device in zip(parts, used, strict=True))
     crosses = any(device.host != stage[0].host for stage in stages for device in stage)
@@ -154,7 +159,11 @@ def _divide(
     cost, total = Footprint(config, options, plan, stages[0][0].platform == "cpu"), config.num_hidden_layers
     speeds = [min(device.speed for device in stage) for stage in stages]
     room = [int(min(device.memory for device in stage) * USABLE) - cost.ends(s) for s, stage in enumerate(stages)]
-    wanted, layer, kv = balance_layers(config, speeds), cost.layer(), cost.kv() * (tokens + -tokens % PAGE_SIZE)
+    wanted, layer, kv = (
+        balance_layers(build_model(config).dimensions(), speeds),
+        cost.layer(),
+        cost.kv() * (tokens + -tokens % PAGE_SIZE),
+    )
     # Every stage has the KV cache of the longest, and on accelerators its weights too. So try each length.
     for slots in sorted(
         range(math.ceil(total / len(stages)), total + 1), key=lambda n: (n < max(wanted), abs(n - max(wanted)))
@@ -182,7 +191,7 @@ def _too_large(
         return need / max(memory, 1), need, memory, placement.shape
 
     _, need, memory, shape = min(map(fullest, tried), key=lambda found: found[0])
-    whole = shares(config, options, plan_shards(config, MeshShape(1, 1)), devices[0].platform)[0]
+    whole = shares(config, options, plan_model(config, MeshShape(1, 1)), devices[0].platform)[0]
     ways = ["add devices or memory"]
     if options.quantize != "int4":
         ways.append("quantize to " + ("int4" if options.quantize else "int8 or int4"))

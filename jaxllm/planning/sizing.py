@@ -6,6 +6,7 @@ from jaxllm.engine.pages import pages_for
 from jaxllm.engine.step import PAGE_SIZE, Limits
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.registry import build_model
 
 SCRIPT_TOKENS = 16384
 _STEP_TOKENS, _RUNNING = 2048, 256  # an accelerator's defaults
@@ -24,7 +25,8 @@ def check_context(options: Options, config: ModelConfig) -> None:
 def scratch_bytes(options: Options, config: ModelConfig, plan: ShardPlan) -> int:
     """What the largest step needs on an accelerator beside weights and KV cache, as an estimate."""
     width, hidden = {axis: split.width for axis, split in plan.splits.items()}, config.hidden_size
-    widest = max(width["mlp"] * (1 + config.gated_mlp), width["heads"] + 2 * width["kv_heads"])
+    matrices = [d for d in build_model(config).declarations().values() if d.columns and d.place == "layers"]
+    widest = max(sum(width[axis] for axis in matrix.rows) for matrix in matrices)
     tokens, size = options.max_step_tokens or _STEP_TOKENS, 4 if options.dtype == "float32" else 2
     layer = widest * (4 * tokens + size * hidden)  # the widest product, and its matrix, copied or unpacked
     head = 12 * min(max(options.max_running or _RUNNING, 64), tokens) * config.vocab_size  # the sampler's logits

@@ -16,6 +16,7 @@ from jaxllm.base.host import host_memory
 from jaxllm.base.mesh_shape import MeshShape, parse_mesh
 from jaxllm.base.options import Options
 from jaxllm.engine.step import PAGE_SIZE, Description
+from jaxllm.kernels.formats import FORMATS
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.devices import adopt_mesh, find_devices, free_memory, make_mesh
@@ -24,17 +25,16 @@ from jaxllm.mesh.hosts import Hosts, all_hosts
 from jaxllm.mesh.plan import plan_shards
 from jaxllm.mesh.xla_links import XlaLinks
 from jaxllm.models.config import ModelConfig
-from jaxllm.planning.capacity import Device, choose_mesh
+from jaxllm.planning.capacity import Device, choose_mesh, plan_model
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
 from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.facts import model_facts
 from jaxllm.runner.network import Network
-from jaxllm.runner.opening import OpenedModel
-from jaxllm.weights.adapter import with_adapter
-from jaxllm.weights.layout import Params
-from jaxllm.weights.load import Loader
-from jaxllm.weights.source import Source
-from jaxllm.weights.tensors import match_tensors
+from jaxllm.runner.opening import OpenedModel, open_tensors
+from jaxllm.weights.formats import plan_formats
+from jaxllm.weights.load import Loader, local_formats
+from jaxllm.weights.params import Params
+from jaxllm.weights.tensors import Tensors
 
 
 def build_runner(
@@ -47,24 +47,22 @@ def build_runner(
 
     `per_process` is how many devices each gives to `options.mesh`. `memory` is the most bytes that this one may use.
     """
-    options, source, config = opened.options, opened.source, opened.config
-    hosts = all_hosts(options.mesh)
+    options, config, hosts = opened.options, opened.config, all_hosts(opened.options.mesh)
+    tensors = hosts.together(lambda: open_tensors(opened))
     if hosts.count > 1:
-        facts = hosts.together(lambda: model_facts(options, source, config))
+        facts = hosts.together(lambda: model_facts(opened, tensors))
         hosts.check_same(facts, "give every process the same model and options")
     check_context(options, config)
     if hosts.count == 1 or jax.default_backend() != "cpu":  # else only process 0 would gain, and wait for the rest
         _enable_compile_cache()
-    options, mesh = _place(options, config, hosts, per_process)
-    network, params = hosts.together(lambda: load_network(options, source, config, mesh))
-    shape, platform = network.plan.shape, network.platform
-    held = replace(options, kernels=network.kernels.name)
-    scratch = 0 if platform == "cpu" else scratch_bytes(held, config, network.plan)
+    options, mesh = _place(options, tensors.model.config, hosts, per_process)
+    network, params = load_network(options, tensors, mesh, hosts)
+    shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
+    scratch = 0 if platform == "cpu" else scratch_bytes(replace(options, kernels=kernels), config, network.plan)
     room = min(hosts.gather(_kv_room(network, params, memory, scratch)))
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving)
-    description = Description(str(shape), network.kernels.name, platform, held.quantize)
+    description = Description(str(shape), kernels, platform, options.quantize)
     if hosts.count > 1:
-        hosts.check_same({"kernels": network.kernels.name}, "install jaxllm alike on every host, or use kernels='xla'")
         network.links.connect(lambda: hosts.gather(None))
     runner = hosts.together(lambda: DeviceRunner(network, params, limits, description))
     if serving:
@@ -72,19 +70,25 @@ def build_runner(
     return runner
 
 
-def load_network(options: Options, source: Source, config: ModelConfig, mesh: Mesh) -> tuple[Network, Params]:
-    shape, platform = MeshShape(*mesh.devices.shape), mesh.devices.flat[0].platform
-    plan = plan_shards(config, shape, options.stage_layers)
-    kernels = select_kernels(options.kernels, platform, options.threads, len(mesh.local_devices))
+def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -> tuple[Network, Params]:
+    """The hosts settle on kernels and formats first, so a difference shows before any of them reads a weight."""
+    model, platform = tensors.model, mesh.devices.flat[0].platform
+    plan = plan_shards(model.dimensions(), MeshShape(*mesh.devices.shape), options.stage_layers)
     links = (GlooLinks if platform == "cpu" else XlaLinks)(mesh, options.sync_dtype)
+    kernels = hosts.together(
+        lambda: select_kernels(options.kernels, platform, options.threads, len(mesh.local_devices))
+    )
+    hosts.check_same({"kernels": kernels.name}, "install jaxllm alike on every host, or use kernels='xla'")
     if links.identical_programs and isinstance(kernels, NativeKernels):
         kernels = kernels.anonymous()
-    if options.adapter:
-        source, config = with_adapter(options.adapter, source, config)
-    model, tensors = match_tensors(config, source)
-    loader = Loader(model, source, tensors, plan, kernels, mesh)
-    params = loader.load(loader.formats(options.quantize, options.dtype))
-    return Network(model, plan, kernels, links, mesh, platform, exact=options.dtype == "float32", loader=loader), params
+
+    # A host may have only the files of its own layers, so each reports on those.
+    local = hosts.together(lambda: local_formats(tensors, plan, mesh))
+    reports = hosts.gather({path: [format.name for format in formats] for path, formats in local.items()})
+    stored = {path: [FORMATS[name] for report in reports for name in report[path]] for path in local}
+    loader = Loader(tensors, plan_formats(model.declarations(), stored, options), plan, kernels, mesh)
+    network = Network(model, plan, kernels, links, mesh, platform, exact=options.dtype == "float32", loader=loader)
+    return network, hosts.together(loader.load)
 
 
 def _kv_room(network: Network, params: Params, memory: int | None, scratch: int) -> int:
@@ -117,7 +121,7 @@ def _place(
     if not isinstance(options.mesh, str):
         return options, adopt_mesh(options.mesh)
     shape = parse_mesh(options.mesh)
-    plan_shards(config, shape, options.stage_layers)  # a mesh that the model cannot use should not start JAX
+    plan_model(config, shape, options.stage_layers)  # a mesh that the model cannot use should not start JAX
     return options, make_mesh(shape, per_process)
 
 

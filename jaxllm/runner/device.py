@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.base.progress import progress
-from jaxllm.engine.forward import width_at
 from jaxllm.engine.step import SAMPLE, Description, Limits, Output, Step
 from jaxllm.runner.gradient import trace_backward
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, buckets
 from jaxllm.runner.program import HEAD_ROWS, Inputs, abstract_inputs, abstract_state, trace_head, trace_step
-from jaxllm.weights.layout import Params
+from jaxllm.weights.params import Params
 
 Shape = Bucket | int | None  # of a program: a step's, a backward pass over so many tokens, or the head
 
@@ -57,7 +56,7 @@ class DeviceRunner:
         result, config = np.asarray(array), self.network.model.config
         if step.output == Output.SAMPLES:
             return result[: len(step.rows)].view(SAMPLE)[:, 0]
-        width = width_at(config, step.layers.start if step.output == Output.GRADIENT else step.layers.stop)
+        width = config.width_at(step.layers.start if step.output == Output.GRADIENT else step.layers.stop)
         hidden = result[: len(step.tokens), :width]
         return self._logits(hidden) if step.output == Output.LOGITS else hidden
 
@@ -78,7 +77,7 @@ class DeviceRunner:
             self._finish_oldest()
         tokens = max(1 << (len(step.tokens) - 1).bit_length(), 32)
         shape = jax.ShapeDtypeStruct((tokens, self.network.width), np.float32)
-        x, grad = np.split(step.hidden, [width_at(self.network.model.config, step.layers.start)], axis=1)
+        x, grad = np.split(step.hidden, [self.network.model.config.width_at(step.layers.start)], axis=1)
         layers = np.array([step.layers.start, step.layers.stop], np.int32)
         result = self._program(tokens)(self.params, _padded(x, shape), _padded(grad, shape), layers)
         self._finished.append((step, result))

@@ -5,27 +5,25 @@ import hashlib
 import re
 from importlib.metadata import version
 
-import numpy as np
-
-from jaxllm.base.options import Options
 from jaxllm.base.version import VERSION
-from jaxllm.kernels.formats import Quantized
-from jaxllm.models.config import ModelConfig
-from jaxllm.weights.adapter import with_adapter
+from jaxllm.runner.opening import OpenedModel
+from jaxllm.weights.adapter import AdaptedTensors
 from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Slice, Source
+from jaxllm.weights.tensors import Tensors
 
 _LOCAL = {"model", "revision", "tokenizer", "chat_template", "adapter", "threads"}
 
 
-def model_facts(options: Options, source: Source, config: ModelConfig) -> dict[str, str | None]:
+def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
+    options, source, config = opened.options, opened.source, opened.config
     settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
     return {
         "jaxllm": VERSION,
         "jaxlib": version("jaxlib"),
         **{name: str(value) for name, value in settings.items() if name not in _LOCAL},
         **{f"the model's {name}": _brief(value) for name, value in vars(config).items()},
-        "adapter": _brief(with_adapter(options.adapter, source, config)[0].checksum()) if options.adapter else "none",
+        "adapter": _brief(tensors.checksum()) if isinstance(tensors, AdaptedTensors) else "none",
         **{f"the model's weights in layer {i}": _sample_weights(source, i) for i in (0, config.num_hidden_layers - 1)},
     }
 
@@ -43,7 +41,7 @@ def _sample_weights(source: Source, layer: int) -> str | None:
     shapes = {name: source.info(name).shape for name in names}
     parts = [Slice(name, range(1), range(shape[1]) if len(shape) == 2 else None) for name, shape in shapes.items()]
     source.fetch(parts)
-    rows = [row.blocks if isinstance(row, Quantized) else row.astype(np.float32) for row in map(source.read, parts)]
+    rows = [source.info(part.name).format.decode(source.read(part)) for part in parts]
     return _checksum(b"".join(sorted(row.tobytes() for row in rows)))
 
 

@@ -15,7 +15,7 @@ from jaxllm.kernels.xla import rotate
 from jaxllm.runner.dense import DifferentiableKernels, attention
 from jaxllm.runner.network import Network
 from jaxllm.runner.program import own_settings, specs_of, trace
-from jaxllm.weights.layout import Params
+from jaxllm.weights.params import Params
 
 
 class _Sweep:
@@ -75,10 +75,10 @@ class _Sweep:
         return self.own[0], jnp.where(lax.axis_index(STAGE) == stage, self.own[1], 0)
 
     def _enter(self, x: jax.Array) -> jax.Array:
-        config, at = self.model.config, self.network.shard(len(x))
-        x = x.astype(at.dtype)
+        config, shard = self.model.config, self.network.shard(len(x))
+        x = x.astype(shard.dtype)
         positions = jnp.minimum(self.positions, config.max_position_embeddings - 1)  # padding may pass a table's end
-        entered = self.model.enter(x[:, : config.embedding_size], positions, at)
+        entered = self.model.enter(x[:, : config.embedding_size], positions, shard)
         return jnp.where(self.layers[0] == 0, entered, x[:, : config.hidden_size])
 
     def _block(self, index: jax.Array, x: jax.Array) -> jax.Array:
@@ -87,9 +87,9 @@ class _Sweep:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             if (rotation := network.rotation(self.positions)) is not None:
                 q, k = rotate(q, rotation), rotate(k, rotation)
-            return attention(q, k, v, self.length, network.slopes(), network.window(index))
+            return attention(q, k, v, self.length, network.slopes(), network.window(index)).reshape(len(q), -1)
 
-        return self.model.block(x, attend, network.shard(len(x), index - self.first))
+        return self.model.block(x, attend, network.shard(len(x), index - self.first, index))
 
 
 def trace_backward(network: Network, params: Params, tokens: int) -> jax.stages.Traced:

@@ -15,11 +15,11 @@ from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ShardPlan
-from jaxllm.models.layers import Decoder
+from jaxllm.models.decoder import Decoder
 from jaxllm.models.rope import alibi_slopes
 from jaxllm.models.shard import Shard
-from jaxllm.weights.layout import on_mesh
 from jaxllm.weights.load import Loader
+from jaxllm.weights.params import on_mesh
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +54,8 @@ class Network:
 
     # The rest is for use inside shard_map.
 
-    def shard(self, live: jax.Array | int, slot: jax.Array | int = 0) -> Shard:
-        return Shard(self.plan, self.kernels, self.links, self.dtype, jnp.int32(live), jnp.int32(slot))
+    def shard(self, live: jax.Array | int, slot: jax.Array | int = 0, layer: jax.Array | int = 0) -> Shard:
+        return Shard(self.plan, self.kernels, self.links, self.dtype, *map(jnp.int32, (live, slot, layer)))
 
     def on_stage(self, stage: int, work: Callable[[], jax.Array], otherwise: Callable[[], jax.Array]) -> jax.Array:
         stages = self.plan.shape.stages

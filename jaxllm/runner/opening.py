@@ -1,4 +1,4 @@
-"""From options to a model's files, config and tokenizer. Nothing here reads a weight or starts JAX's devices."""
+"""From options to a model's files, config and tokenizer. Nothing here starts JAX's devices."""
 
 from dataclasses import dataclass, replace
 
@@ -7,8 +7,10 @@ from jaxllm.base.options import Options
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.hf_config import read_config
 from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
+from jaxllm.weights.adapter import AdaptedTensors
 from jaxllm.weights.locate import open_source
 from jaxllm.weights.source import Source
+from jaxllm.weights.tensors import SavedTensors, Tensors
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ def open_model(options: Options, source: Source | None = None) -> OpenedModel:
             "leave quantize out, or convert the original model again"
         )
     return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, read_config(source.file))
+
+
+def open_tensors(opened: OpenedModel) -> Tensors:
+    """With the adapter, if there is one. Only the list of tensors is read."""
+    tensors = SavedTensors(opened.config, opened.source)
+    return AdaptedTensors(opened.options.adapter, tensors) if opened.options.adapter else tensors
 
 
 def open_tokenizer(opened: OpenedModel) -> Tokenizer | None:

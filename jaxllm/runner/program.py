@@ -14,11 +14,11 @@ from jax.sharding import PartitionSpec
 from jaxllm.base.mesh_shape import STAGE
 from jaxllm.engine.step import ADJUSTMENT, ROW, Limits, Output
 from jaxllm.kernels.interface import SMALL_STEP, Batch
-from jaxllm.models.layers import Decoder
+from jaxllm.models.decoder import Decoder
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, columns
 from jaxllm.runner.sampler import ADJUSTMENT_CHUNK, SAMPLE_WIDTH, sample
-from jaxllm.weights.layout import Params, on_mesh
+from jaxllm.weights.params import Params, on_mesh
 
 Packet = dict[str, jax.Array]
 Carried = tuple[jax.Array, jax.Array]  # from layer to layer: the activations and the cache
@@ -145,10 +145,10 @@ def _step(
 
 
 def _embed(network: Network, model: Decoder, packet: Packet, sampled: jax.Array, hidden: jax.Array) -> jax.Array:
-    at, config, widen = network.shard(packet["live"]), model.config, network.widen
+    shard, config, widen = network.shard(packet["live"]), model.config, network.widen
     ids = jnp.where(packet["tokens"] < 0, sampled[-1 - packet["tokens"]], packet["tokens"])
-    x = jnp.where(packet["hidden_input"] == 1, hidden.astype(at.dtype), widen(model.embed(ids, at)))
-    entered = widen(model.enter(x[:, : config.embedding_size], packet["positions"], at))
+    x = jnp.where(packet["hidden_input"] == 1, hidden.astype(shard.dtype), widen(model.vocabulary.embed(ids, shard)))
+    entered = widen(model.enter(x[:, : config.embedding_size], packet["positions"], shard))
     return jnp.where((packet["first_layer"] == 0) & (packet["stop_layer"] > 0), entered, x)
 
 
@@ -163,15 +163,15 @@ def _layers(
 
     def layer(slot: jax.Array, carried: Carried, batch: Batch = batch) -> Carried:
         x, cache = carried
-        at = network.shard(batch.starts[-1], slot)
+        shard = network.shard(batch.starts[-1], slot, first + slot)
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             nonlocal cache
-            window = network.window(first + slot)
+            window = network.window(shard.layer)
             out, cache = network.kernels.attention(q, k, v, cache, slot, batch, rotation, slopes, window)
-            return out
+            return out.reshape(len(q), -1)
 
-        return model.block(x, attend, at), cache
+        return model.block(x, attend, shard), cache
 
     def layer_if_wanted(slot: jax.Array, carried: Carried) -> Carried:
         slot, x = lax.optimization_barrier((slot, carried[0]))  # or XLA may copy all layers out of a stack at once

@@ -4,22 +4,20 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings
-from jaxllm.kernels.formats import Quantized
-from jaxllm.models.config import ModelConfig
+from jaxllm.kernels.formats import FLOAT32, Format
+from jaxllm.models.registry import build_model
 from jaxllm.weights.locate import open_folder
 from jaxllm.weights.pretrained import Pretrained
-from jaxllm.weights.quantize import dequantize
-from jaxllm.weights.source import Slice, Source, TensorInfo
-from jaxllm.weights.tensors import HEAD, match_tensors
+from jaxllm.weights.source import Slice
+from jaxllm.weights.tensors import DeclaredTensor, SavedTensors, Tensors, declared_tensors
 
 CONFIG = "adapter_config.json"
 _NAME = re.compile(
@@ -59,40 +57,85 @@ class _AdapterFile(Pretrained):
         return self.read(Slice(name, range(self.info(name).shape[0]))).astype(np.float32)
 
 
-def with_adapter(adapter: str | os.PathLike, base: Source, config: ModelConfig) -> tuple["_Adapted", ModelConfig]:
-    """The adapted tensors, and their config: an adapter that changes the embedding or the head unties the two."""
-    try:
-        folder = open_folder(adapter)
-        settings = Settings.read(folder.file(CONFIG))
-    except InvalidArgument as error:
-        raise InvalidArgument(f"cannot open the adapter: {error}") from None
-    if not settings.origin:
-        raise InvalidArgument(f"adapter {folder.name} has no {CONFIG}; give a folder from peft's save_pretrained()")
-    _check_kind(settings)
-    model, tensors = match_tensors(config, base)
-    embedding = tensors[model.vocabulary.weight.declaration.rows[0].name]
-    file, changes = _AdapterFile(folder), dict[str, _Change]()
-    known = {HEAD: embedding} | tensors
-    for name in file.names():
-        match = _NAME.fullmatch(name)
-        module, part = match.groups() if match else ("", "")
-        target = module.removeprefix(model.prefix) + (".bias" if part.endswith("bias") else ".weight")
-        if target not in known:
-            raise InvalidArgument(
-                f"adapter {file.name} has the tensor {name}, which matches nothing in {base.name}; "
-                "check that it is a LoRA adapter for this model"
-            )
-        _note(changes.setdefault(target, _Change()), name, part, _scale(settings, module))
-    if not changes:
-        raise InvalidArgument(f"adapter {file.name} holds no tensors; save it again")
-    for target, change in changes.items():
-        _check_shapes(file, change, target, known[target].shape)
+class AdaptedTensors(Tensors):
+    """`model` may differ from the base's: an adapter that changes the embedding or the head unties the two."""
 
-    origins = {target: tensor.name for target, tensor in tensors.items()}
-    tied = HEAD not in tensors and not any(known[target] is embedding for target in changes)
-    if not tied:
-        origins.setdefault(HEAD, embedding.name)
-    return _Adapted(base, file, origins, changes), replace(config, tie_word_embeddings=tied)
+    def __init__(self, adapter: str | os.PathLike, base: SavedTensors) -> None:
+        try:
+            folder = open_folder(adapter)
+            settings = Settings.read(folder.file(CONFIG))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"cannot open the adapter: {error}") from None
+        if not settings.origin:
+            raise InvalidArgument(f"adapter {folder.name} has no {CONFIG}; give a folder from peft's save_pretrained()")
+        _check_kind(settings)
+        embedding, head = base.model.vocabulary.embedding_name, base.model.vocabulary.head_name
+        self._base, self._file = base, _AdapterFile(folder)
+        self._origins = {head: embedding} | {name: name for name in base.declared}  # what each tensor starts from
+        self._changes = self._read_changes(settings)
+        tied = head not in base.declared and self._changes.keys().isdisjoint((embedding, head))
+        self.model = build_model(replace(base.model.config, tie_word_embeddings=tied))
+        self.declared = declared_tensors(self.model)
+
+    def checksum(self) -> str:
+        """Of what the adapter does, however its files are named or ordered."""
+        digest = hashlib.sha256(repr(sorted(self._changes.items())).encode())
+        for name in sorted(self._file.names()):
+            digest.update(self._file.whole(name).tobytes())
+        return digest.hexdigest()
+
+    def format(self, name: str) -> Format:
+        return self._base.format(self._origins[name])
+
+    def fetch(self, slices: Sequence[Slice]) -> None:
+        self._base.fetch([self._in_base(part) for part in slices])
+        self._file.fetch([Slice(name, range(self._file.info(name).shape[0])) for name in self._file.names()])
+
+    def read(self, part: Slice, format: Format) -> np.ndarray:
+        wide, change, file = self._in_base(part), self._changes.get(part.name), self._file
+        if change is None:
+            return self._base.read(wide, format)
+        if change.whole:
+            values = FLOAT32.encode(replace(self.declared[part.name], saved_name=change.whole).read(file, wide))
+        else:
+            values = self._base.read(wide, FLOAT32)
+        rows = _slice(part.rows)
+        if change.a and change.b:
+            a, b = file.whole(change.a), file.whole(change.b)
+            a, b = (b.T, a.T) if change.transposed else (a, b)
+            values += change.scale * b[rows] @ a[:, _slice(wide.columns)]
+        elif change.b:
+            values += change.scale * file.whole(change.b)[rows]
+        if change.magnitude:
+            values *= (file.whole(change.magnitude)[rows] / np.linalg.norm(values, axis=1))[:, None]
+            values = values[:, _slice(part.columns)]
+        if not np.isfinite(values).all():
+            raise InvalidArgument(f"adapter {file.name} puts NaN or infinity in {part.name}; train it again")
+        return format.encode(values)
+
+    def _read_changes(self, settings: Settings) -> dict[str, _Change]:
+        base, file, changes = self._base, self._file, dict[str, _Change]()
+        for name in file.names():
+            match = _NAME.fullmatch(name)
+            module, part = match.groups() if match else ("", "")
+            target = module.removeprefix(base.model.prefix) + (".bias" if part.endswith("bias") else ".weight")
+            if target not in self._origins:
+                raise InvalidArgument(
+                    f"adapter {file.name} has the tensor {name}, which matches nothing in {base.source.name}; "
+                    "check that it is a LoRA adapter for this model"
+                )
+            _note(changes.setdefault(target, _Change()), name, part, _scale(settings, module))
+        if not changes:
+            raise InvalidArgument(f"adapter {file.name} holds no tensors; save it again")
+        for target, change in changes.items():
+            _check_shapes(file, change, target, base.declared[self._origins[target]])
+        return changes
+
+    def _in_base(self, part: Slice) -> Slice:
+        """DoRA needs the length of whole rows."""
+        whole_rows = part.name in self._changes and self._changes[part.name].magnitude
+        columns = range(self.declared[part.name].shape[1]) if whole_rows else part.columns
+        return Slice(self._origins[part.name], part.rows, columns)
 
 
 def _check_kind(settings: Settings) -> None:
@@ -133,8 +176,9 @@ def _note(change: _Change, name: str, part: str, scale: float) -> None:
         change.b = name
 
 
-def _check_shapes(file: _AdapterFile, change: _Change, target: str, shape: tuple[int, ...]) -> None:
-    wanted: dict[str | None, tuple[int, ...]] = {change.whole: shape}
+def _check_shapes(file: _AdapterFile, change: _Change, target: str, tensor: DeclaredTensor) -> None:
+    shape = tensor.shape
+    wanted: dict[str | None, tuple[int, ...]] = {change.whole: tensor.saved_shape}
     if change.a and change.b and len(shape) == 2:
         rows, columns = shape[::-1] if change.transposed else shape
         rank = file.info(change.a).shape[:1]
@@ -151,60 +195,6 @@ def _check_shapes(file: _AdapterFile, change: _Change, target: str, shape: tuple
             )
     if change.magnitude and change.transposed:
         raise InvalidArgument(f"adapter {file.name} has DoRA on an embedding, which is not supported; {_MERGE}")
-
-
-class _Adapted:
-    """A Source. `origins` gives, for each of its tensors, the name of the one in `base` that it starts from."""
-
-    def __init__(self, base: Source, file: _AdapterFile, origins: dict[str, str], changes: dict[str, _Change]) -> None:
-        self.name, self.quantize = base.name, base.quantize
-        self._base, self._adapter, self._origins, self._changes = base, file, origins, changes
-
-    def file(self, name: str) -> Path | None:
-        return self._base.file(name)
-
-    def names(self) -> Collection[str]:
-        return self._origins.keys()
-
-    def checksum(self) -> str:
-        """Of what the adapter does, however its files are named or ordered."""
-        digest = hashlib.sha256(repr(sorted(self._changes.items())).encode())
-        for name in sorted(self._adapter.names()):
-            digest.update(self._adapter.whole(name).tobytes())
-        return digest.hexdigest()
-
-    def info(self, name: str) -> TensorInfo:
-        return self._base.info(self._origins[name])
-
-    def fetch(self, slices: Sequence[Slice]) -> None:
-        self._base.fetch([self._in_base(part) for part in slices])
-        self._adapter.fetch([Slice(name, range(self._adapter.info(name).shape[0])) for name in self._adapter.names()])
-
-    def read(self, part: Slice) -> np.ndarray | Quantized:
-        wide, change = self._in_base(part), self._changes.get(part.name)
-        if change is None:
-            return self._base.read(wide)
-        stored = self._adapter.read(replace(wide, name=change.whole)) if change.whole else self._base.read(wide)
-        values = dequantize(stored) if isinstance(stored, Quantized) else stored.astype(np.float32)
-        rows = _slice(part.rows)
-        if change.a and change.b:
-            a, b = self._adapter.whole(change.a), self._adapter.whole(change.b)
-            a, b = (b.T, a.T) if change.transposed else (a, b)
-            values += change.scale * b[rows] @ a[:, _slice(wide.columns)]
-        elif change.b:
-            values += change.scale * self._adapter.whole(change.b)[rows]
-        if change.magnitude:
-            values *= (self._adapter.whole(change.magnitude)[rows] / np.linalg.norm(values, axis=1))[:, None]
-            values = values[:, _slice(part.columns)]
-        if not np.isfinite(values).all():
-            raise InvalidArgument(f"adapter {self._adapter.name} puts NaN or infinity in {part.name}; train it again")
-        return values
-
-    def _in_base(self, part: Slice) -> Slice:
-        """DoRA needs the length of whole rows."""
-        whole_rows = part.name in self._changes and self._changes[part.name].magnitude
-        columns = range(self.info(part.name).shape[1]) if whole_rows else part.columns
-        return Slice(self._origins[part.name], part.rows, columns)
 
 
 def _slice(indices: range | None) -> slice:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import read_json
-from jaxllm.kernels.formats import BLOCK_BYTES, FLOAT_BYTES, GROUP, Quantized
+from jaxllm.kernels.formats import FORMATS, QUANTIZED, Format
 from jaxllm.weights.folder import Folder
 from jaxllm.weights.source import Slice, TensorInfo
 
@@ -23,26 +23,27 @@ AGAIN = "copy or convert the checkpoint again"
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How one tensor is stored. Each chunk is a file."""
+class ChunkedTensor:
+    """How one tensor is stored: its encoded array, cut into chunks that are a file each."""
 
     shape: tuple[int, ...]
-    format: str
-    chunk: tuple[int, ...]  # of the stored array, which for a quantized matrix is its blocks
+    format: Format
+    chunk: tuple[int, ...]
 
     @property
-    def stored_shape(self) -> list[int]:
-        if self.format in BLOCK_BYTES:
-            return [self.shape[0], -(-self.shape[1] // GROUP), BLOCK_BYTES[self.format]]
-        return list(self.shape)
+    def encoded_shape(self) -> list[int]:
+        return list(self.format.shape(*self.shape))
 
     def region(self, part: Slice) -> list[range]:
-        """A slice's place in the stored array."""
-        region = [part.rows, *map(range, self.stored_shape[1:])]
+        """A slice's place in the encoded array."""
+        region = [part.rows, *map(range, self.encoded_shape[1:])]
         if part.columns is not None:
-            step = GROUP if self.format in BLOCK_BYTES else 1
-            region[1] = range(part.columns.start // step, -(-part.columns.stop // step))
+            region[1] = self.format.slice(part.columns)
         return region
+
+    def entry(self) -> dict[str, Any]:
+        """As the manifest lists it."""
+        return {"shape": self.shape, "format": self.format.name, "chunk": self.chunk}
 
     def spec(self, directory: Path) -> dict[str, Any]:
         """The array as tensorstore opens it."""
@@ -50,8 +51,8 @@ class Layout:
             "driver": "zarr3",
             "kvstore": {"driver": "file", "path": f"{directory}/"},
             "metadata": {
-                "shape": self.stored_shape,
-                "data_type": "uint8" if self.format in BLOCK_BYTES else self.format,
+                "shape": self.encoded_shape,
+                "data_type": self.format.dtype.name,
                 "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.chunk)}},
                 "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
                 "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
@@ -63,6 +64,8 @@ class Layout:
 
 
 class Checkpoint:
+    converted = True
+
     def __init__(self, folder: Folder) -> None:
         self.name = folder.name
         self.folder = folder
@@ -77,8 +80,8 @@ class Checkpoint:
         try:
             self.quantize: str | None = manifest["quantize"]
             self._files = set(manifest["files"])
-            self._layouts = {name: _parse_layout(**fields) for name, fields in manifest["tensors"].items()}
-            if version != FORMAT_VERSION or self.quantize not in (None, *BLOCK_BYTES):
+            self._tensors = {name: _parse_entry(**fields) for name, fields in manifest["tensors"].items()}
+            if version != FORMAT_VERSION or self.quantize not in (None, *(format.name for format in QUANTIZED)):
                 raise ValueError(f"format_version is {version!r} and quantize is {self.quantize!r}")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InvalidArgument(f"{where} is damaged ({error!r}); {AGAIN}") from error
@@ -92,24 +95,24 @@ class Checkpoint:
         return path
 
     def names(self) -> Collection[str]:
-        return self._layouts.keys()
+        return self._tensors.keys()
 
     def info(self, name: str) -> TensorInfo:
-        layout = self._layout(name)
-        return TensorInfo(layout.shape, layout.format, self.folder.describe(f"{WEIGHTS}/{name}"))
+        tensor = self._tensor(name)
+        return TensorInfo(tensor.shape, tensor.format, self.folder.describe(f"{WEIGHTS}/{name}"))
 
     def fetch(self, slices: Sequence[Slice]) -> None:
         self.folder.fetch({file: None for part in slices for file in self._chunks(part)})
 
-    def read(self, part: Slice) -> np.ndarray | Quantized:
+    def read(self, part: Slice) -> np.ndarray:
         import tensorstore  # slow to load, and a cluster's leader reads no tensor
 
-        layout, directory = self._layout(part.name), self.folder.local(f"{WEIGHTS}/{part.name}")
+        tensor, directory = self._tensor(part.name), self.folder.local(f"{WEIGHTS}/{part.name}")
         self.fetch([part])
-        region = tuple(slice(span.start, span.stop) for span in layout.region(part))
+        region = tuple(slice(span.start, span.stop) for span in tensor.region(part))
         try:
-            array = tensorstore.open(layout.spec(directory), open=True, assume_metadata=True).result()
-            values = array[region].read().result()
+            array = tensorstore.open(tensor.spec(directory), open=True, assume_metadata=True).result()
+            return array[region].read().result()
         except ValueError as error:
             for file in self._chunks(part):
                 if self.folder.size(file) is None:
@@ -117,20 +120,17 @@ class Checkpoint:
                 self.folder.head(file, 64)  # refuses a Git LFS pointer
             reason = tensorstore_reason(error)
             raise InvalidArgument(f"{directory} is truncated or damaged ({reason}); delete it, then {AGAIN}") from error
-        if layout.format in FLOAT_BYTES:
-            return values
-        return Quantized(layout.format, values, layout.shape[1] if part.columns is None else len(part.columns))
 
-    def _layout(self, name: str) -> Layout:
-        if name not in self._layouts:
+    def _tensor(self, name: str) -> ChunkedTensor:
+        if name not in self._tensors:
             raise InvalidArgument(f"{self.folder.describe(MANIFEST)} lists no tensor {name}; {AGAIN}")
-        return self._layouts[name]
+        return self._tensors[name]
 
     def _chunks(self, part: Slice) -> list[str]:
-        layout = self._layout(part.name)
+        tensor = self._tensor(part.name)
         axes = [
             range(span.start // size, -(-span.stop // size)) if span else ()
-            for span, size in zip(layout.region(part), layout.chunk, strict=True)
+            for span, size in zip(tensor.region(part), tensor.chunk, strict=True)
         ]
         return [f"{WEIGHTS}/{part.name}/c.{'.'.join(map(str, index))}" for index in itertools.product(*axes)]
 
@@ -140,9 +140,9 @@ def tensorstore_reason(error: ValueError) -> str:
     return re.split(r" \[(?:source locations|tensorstore_spec|\w+_code)", str(error))[0]
 
 
-def _parse_layout(shape: list[int], format: str, chunk: list[int]) -> Layout:
-    fits = len(chunk) == len(shape) > 0 if format in FLOAT_BYTES else (len(shape), len(chunk)) == (2, 3)
-    known = format in FLOAT_BYTES or format in BLOCK_BYTES
-    if not (known and fits and all(type(size) is int and size > 0 for size in (*shape, *chunk))):
-        raise ValueError(f"a tensor has format {format}, shape {shape} and chunk {chunk}")
-    return Layout(tuple(shape), format, tuple(chunk))
+def _parse_entry(shape: list[int], format: str, chunk: list[int]) -> ChunkedTensor:
+    if format in FORMATS and all(type(size) is int and size > 0 for size in (*shape, *chunk)):
+        tensor = ChunkedTensor(tuple(shape), FORMATS[format], tuple(chunk))
+        if (len(shape), len(chunk)) == (2, 3) if tensor.format.quantized else len(chunk) == len(shape) > 0:
+            return tensor
+    raise ValueError(f"a tensor has format {format}, shape {shape} and chunk {chunk}")

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,12 @@ from filelock import FileLock, Timeout
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.progress import progress
-from jaxllm.kernels.formats import BLOCK_BYTES, FLOAT_BYTES, Quantized, quantized_format
+from jaxllm.kernels.formats import Format
 from jaxllm.models.hf_config import read_config
-from jaxllm.weights.checkpoint import FORMAT_VERSION, MANIFEST, UNFINISHED, WEIGHTS, Layout, tensorstore_reason
-from jaxllm.weights.quantize import quantize as quantize_rows
-from jaxllm.weights.source import Slice, Source, TensorInfo
-from jaxllm.weights.tensors import stored_tensors
+from jaxllm.weights.checkpoint import FORMAT_VERSION, MANIFEST, UNFINISHED, WEIGHTS, ChunkedTensor, tensorstore_reason
+from jaxllm.weights.formats import quantized_format
+from jaxllm.weights.source import Slice, Source
+from jaxllm.weights.tensors import DeclaredTensor, SavedTensors
 
 COPIED_FILES = (
     "config.json",
@@ -46,8 +46,6 @@ MAX_CHUNK_BYTES = 4 << 20
 
 def convert(source: Source, directory: Path, quantize: str | None = None) -> None:
     """Write the checkpoint into a new or empty folder. The manifest comes last, and nothing loads without it."""
-    if quantize not in (None, *BLOCK_BYTES):
-        raise InvalidArgument(f"quantize must be one of {', '.join(BLOCK_BYTES)}, not {quantize!r}")
     if source.quantize and quantize not in (None, source.quantize):
         raise InvalidArgument(
             f"{source.name} is already {source.quantize}; convert the original model to get {quantize}"
@@ -56,14 +54,14 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
     try:
         with _claim(directory.absolute()) as root:
             files = {name: path for name in COPIED_FILES if (path := source.file(name))}
-            tensors = {}
-            for tensor in stored_tensors(config, source):
-                info = source.info(tensor.name)
-                if quantize and tensor.role and not source.quantize:
-                    info = replace(info, format=quantized_format(quantize, tensor.role))
-                tensors[tensor.name] = _Pending(source, tensor.name, choose_layout(info, tensor.role))
-            source.fetch([Slice(name, range(tensor.layout.shape[0])) for name, tensor in tensors.items()])
-            _save(tensors, root / WEIGHTS, f"Converting {source.name}")
+            tensors, leaves = SavedTensors(config, source), {}
+            for name, tensor in tensors.declared.items():
+                format = tensors.format(name)
+                if quantize and tensor.role and not format.quantized:
+                    format = quantized_format(quantize, tensor.role)
+                leaves[tensor.saved_name] = _Pending(tensors, name, choose_chunks(tensor, format))
+            tensors.fetch([Slice(name, range(tensor.shape[0])) for name, tensor in tensors.declared.items()])
+            _save(leaves, root / WEIGHTS, f"Converting {source.name}")
             for name, path in files.items():
                 _write(root / name, path.read_bytes())
             manifest = {
@@ -71,7 +69,7 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
                 "id": uuid.uuid4().hex,
                 "quantize": quantize or source.quantize,
                 "files": list(files),
-                "tensors": {name: asdict(tensor.layout) for name, tensor in tensors.items()},
+                "tensors": {name: leaf.stored.entry() for name, leaf in leaves.items()},
             }
             _write(root / f"{MANIFEST}.draft", json.dumps(manifest).encode())
             (root / f"{MANIFEST}.draft").replace(root / MANIFEST)
@@ -79,36 +77,31 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
         raise JaxllmError(f"cannot write {directory}: {error}; free some space, or give another folder") from error
 
 
-def choose_layout(info: TensorInfo, role: str | None) -> Layout:
-    layout = Layout(info.shape, info.format, ())
-    chunk = layout.stored_shape
-    item_bytes = FLOAT_BYTES.get(info.format, 1)
-    axis = 1 if role in SPLIT_BY_COLUMNS else 0
+def choose_chunks(tensor: DeclaredTensor, format: Format) -> ChunkedTensor:
+    chunk, item_bytes = list(format.shape(*tensor.shape)), format.dtype.itemsize
+    axis = 1 if tensor.role in SPLIT_BY_COLUMNS else 0
     pieces = min(max(math.prod(chunk) * item_bytes // MIN_CHUNK_BYTES, 1), PIECES)
     chunk[axis] = -(-chunk[axis] // (1 << pieces.bit_length() - 1))  # a power of two, as most meshes are
     bands = -(-math.prod(chunk) * item_bytes // MAX_CHUNK_BYTES)
     chunk[0] = -(-chunk[0] // bands)
-    return replace(layout, chunk=tuple(chunk))
+    return ChunkedTensor(tensor.shape, format, tuple(chunk))
 
 
 @dataclass(frozen=True)
 class _Pending:
     """A leaf of the tree that orbax saves, whose values are read only when its turn comes."""
 
-    source: Source
+    tensors: SavedTensors
     name: str
-    layout: Layout
+    stored: ChunkedTensor
 
     def write(self, directory: Path, advance: Callable[[float], None]) -> None:
-        array = _wait(tensorstore.open(self.layout.spec(directory), create=True))
-        rows, step = self.layout.shape[0], self.layout.chunk[0]
+        array = _wait(tensorstore.open(self.stored.spec(directory), create=True))
+        rows, step = self.stored.shape[0], self.stored.chunk[0]
         for start in range(0, rows, step):
             band = range(start, min(start + step, rows))
-            values = self.source.read(Slice(self.name, band))
-            if self.layout.format in BLOCK_BYTES and not isinstance(values, Quantized):
-                values = quantize_rows(values, self.layout.format)
-            _wait(array[band.start : band.stop].write(values.blocks if isinstance(values, Quantized) else values))
-            advance(len(band) * math.prod(self.layout.shape[1:]))
+            _wait(array[band.start : band.stop].write(self.tensors.read(Slice(self.name, band), self.stored.format)))
+            advance(len(band) * math.prod(self.stored.shape[1:]))
 
 
 class _PendingHandler(ocp.type_handlers.NumpyHandler):
@@ -125,7 +118,7 @@ class _PendingHandler(ocp.type_handlers.NumpyHandler):
 
 
 def _save(tensors: dict[str, _Pending], directory: Path, label: str) -> None:
-    with progress(label, sum(math.prod(tensor.layout.shape) for tensor in tensors.values())) as advance:
+    with progress(label, sum(math.prod(tensor.stored.shape) for tensor in tensors.values())) as advance:
         registry = ocp.type_handlers.create_type_handler_registry((_Pending, _PendingHandler(advance)))
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True, type_handler_registry=registry)
         with ocp.Checkpointer(handler) as checkpointer:

@@ -14,9 +14,8 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import read_json
-from jaxllm.kernels.formats import FLOAT_BYTES
 from jaxllm.weights.folder import Folder, is_inside
-from jaxllm.weights.headers import Entry, gguf_error, safetensors_entries, torch_bytes, torch_entries
+from jaxllm.weights.headers import FLOAT_FORMATS, Entry, gguf_error, safetensors_entries, torch_bytes, torch_entries
 from jaxllm.weights.source import Slice, TensorInfo
 
 log = logging.getLogger(__name__)
@@ -33,6 +32,7 @@ ORIGINAL = "use the original model with --quantize int4 or int8"
 
 class Pretrained:
     quantize: str | None = None
+    converted = False
 
     def __init__(self, folder: Folder) -> None:
         self.name = folder.name
@@ -54,7 +54,7 @@ class Pretrained:
 
     def info(self, name: str) -> TensorInfo:
         file, entry = self._entry(name)
-        return TensorInfo(entry.shape, entry.format, self.folder.describe(file))
+        return TensorInfo(entry.shape, FLOAT_FORMATS[entry.format], self.folder.describe(file))
 
     def fetch(self, slices: Sequence[Slice]) -> None:
         wanted = defaultdict(list)
@@ -71,7 +71,7 @@ class Pretrained:
             stream.seek(span.start)
             if part.columns is None or len(part.columns) == entry.shape[1]:
                 return self._read_rows(stream, file, entry, len(part.rows))
-            values = np.empty((len(part.rows), len(part.columns)), _dtype(entry))
+            values = np.empty((len(part.rows), len(part.columns)), FLOAT_FORMATS[entry.format].dtype)
             step = max(1, BAND_BYTES // (entry.shape[1] * values.itemsize))
             for start in range(0, len(values), step):
                 band = self._read_rows(stream, file, entry, min(step, len(values) - start))
@@ -80,7 +80,7 @@ class Pretrained:
 
     def _read_rows(self, stream: BinaryIO, file: str, entry: Entry, count: int) -> np.ndarray:
         """Plain reads, because mapped pages would count as this process's memory."""
-        values = np.empty((count, *entry.shape[1:]), _dtype(entry))
+        values = np.empty((count, *entry.shape[1:]), FLOAT_FORMATS[entry.format].dtype)
         if stream.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:  # type: ignore[attr-defined]
             raise InvalidArgument(f"{self.folder.describe(file)} was truncated while being read; download it again")
         return values
@@ -104,9 +104,9 @@ class Pretrained:
         entry = self._header(file).get(name)
         if entry is None:
             raise InvalidArgument(f"{where} lacks {name}, which the index places there; download the model again")
-        if entry.format not in FLOAT_BYTES:
+        if entry.format not in FLOAT_FORMATS:
             raise InvalidArgument(
-                f"{where} holds {name} as {entry.format}, not one of {', '.join(FLOAT_BYTES)}; {ORIGINAL}"
+                f"{where} holds {name} as {entry.format}, not one of {', '.join(FLOAT_FORMATS)}; {ORIGINAL}"
             )
         return file, entry
 
@@ -153,13 +153,7 @@ class Pretrained:
         return type(error)(f"{error} (looked for {', '.join(WEIGHT_FILES)}{found})")
 
 
-def _dtype(entry: Entry) -> np.dtype:
-    import ml_dtypes  # can be slow to load, and planning reads no tensor
-
-    return np.dtype(ml_dtypes.bfloat16 if entry.format == "bfloat16" else entry.format)
-
-
 def _span(entry: Entry, rows: range) -> range:
     """The bytes of whole rows. A request for each row's columns would cost more than it saves."""
-    start, row = entry.offset or 0, math.prod(entry.shape[1:]) * FLOAT_BYTES[entry.format]
+    start, row = entry.offset or 0, FLOAT_FORMATS[entry.format].nbytes(math.prod(entry.shape[1:]))
     return range(start + rows.start * row, start + rows.stop * row)

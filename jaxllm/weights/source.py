@@ -7,13 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxllm.kernels.formats import Quantized
+from jaxllm.kernels.formats import Format
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
-    format: str  # a key of FLOAT_BYTES or BLOCK_BYTES
+    format: Format
     file: str  # for messages
 
 
@@ -31,6 +31,7 @@ class Source(Protocol):
 
     name: str  # as the user gave it
     quantize: str | None  # what a converted checkpoint was quantized to
+    converted: bool  # if so, every matrix is [outputs, inputs], also one that transformers saves transposed
 
     def file(self, name: str) -> Path | None:
         """A local copy of a small file, such as config.json, or None if the model has none."""
@@ -43,5 +44,5 @@ class Source(Protocol):
     def fetch(self, slices: Sequence[Slice]) -> None:
         """Hear all that this process is about to read, and download what is not here yet."""
 
-    def read(self, part: Slice) -> np.ndarray | Quantized:
-        """Read one slice, as stored, keeping nothing of it in memory."""
+    def read(self, part: Slice) -> np.ndarray:
+        """Read one slice, encoded in the tensor's own format, keeping nothing of it in memory."""

@@ -1,83 +1,134 @@
-"""Matches the tensors that a model declares with those that a checkpoint has."""
+"""A model's tensors as it declares them, matched with those that a checkpoint has."""
 
-import re
+import abc
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.mesh_shape import MeshShape
-from jaxllm.kernels.formats import Quantized
-from jaxllm.mesh.plan import plan_shards
+from jaxllm.kernels.formats import Format
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.layers import Decoder
 from jaxllm.models.registry import build_model
 from jaxllm.weights.source import Slice, Source
 
-HEAD = "lm_head.weight"
-_DERIVED = re.compile(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)")  # buffers that follow from the config
+if TYPE_CHECKING:
+    from jaxllm.models.decoder import Decoder
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    name: str  # as the source has it
-    shape: tuple[int, ...]
+class DeclaredTensor:
+    saved_name: str  # in files
+    shape: tuple[int, ...]  # a matrix's is [outputs, inputs]
     role: str | None  # of a matrix that may be quantized
+    transposed: bool  # in the files that transformers and peft write
 
-    def check(self, source: Source) -> str:
-        """Check the shape, and return the format."""
-        info = source.info(self.name)
-        if tuple(info.shape) != self.shape:
+    @property
+    def saved_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    def as_saved(self, part: Slice) -> Slice:
+        """Where a slice lies in the saved tensor."""
+        if self.transposed:
+            return Slice(self.saved_name, range(self.shape[1]) if part.columns is None else part.columns, part.rows)
+        return replace(part, name=self.saved_name)
+
+    def read(self, source: Source, part: Slice) -> np.ndarray:
+        values = source.read(self.as_saved(part))
+        return values.T if self.transposed else values
+
+
+class Tensors(abc.ABC):
+    """What the loader reads: tensors under the names that the model declares, with every matrix [outputs, inputs].
+
+    They come from a checkpoint's files, perhaps through an adapter, or with arrays that replace some.
+    """
+
+    model: "Decoder"
+    declared: dict[str, DeclaredTensor]
+
+    @abc.abstractmethod
+    def format(self, name: str) -> Format:
+        """What the tensor is stored in. Its shape is checked too."""
+
+    @abc.abstractmethod
+    def fetch(self, slices: Sequence[Slice]) -> None:
+        """Hear all that this process is about to read, and download what is not here yet."""
+
+    @abc.abstractmethod
+    def read(self, part: Slice, format: Format) -> np.ndarray:
+        """One slice, encoded in `format`."""
+
+
+class SavedTensors(Tensors):
+    """Those of a source, of which none may be missing or left over. `model` is the one that fits them."""
+
+    def __init__(self, config: ModelConfig, source: Source) -> None:
+        self.source, self.model = source, build_model(config)
+        saved = {name.removeprefix(self.model.prefix): name for name in source.names()}
+        saved = {name: full for name, full in saved.items() if not is_ignored(self.model, name)}
+        embedding, head = self.model.vocabulary.embedding_name, self.model.vocabulary.head_name
+        if config.tie_word_embeddings and head in saved:
+            if embedding not in saved or _alike(source, saved[embedding], saved[head]):
+                saved.setdefault(embedding, saved.pop(head))
+            else:  # as transformers does: a head that was trained apart wins over the config
+                self.model = build_model(replace(config, tie_word_embeddings=False))
+        declared = declared_tensors(self.model)
+        if missing := [tensor.saved_name for name, tensor in declared.items() if name not in saved]:
             raise InvalidArgument(
-                f"{info.file}: {self.name} has the shape {list(info.shape)}, but config.json implies "
-                f"{list(self.shape)}; check that both come from the same model"
+                f"{source.name} lacks {_some(missing)}, which config.json implies; "
+                "download the model again, or check that it is a complete causal language model"
+            )
+        if unused := [saved[name] for name in saved if name not in declared]:
+            raise InvalidArgument(
+                f"{source.name} has {_some(unused)}, for which a {config.model_type} model with this config.json has "
+                "no use; check that the config belongs to the weights, or remove what is extra"
+            )
+        self.declared = {name: replace(tensor, saved_name=saved[name]) for name, tensor in declared.items()}
+        self._in_source = {
+            name: replace(tensor, transposed=False) if source.converted else tensor
+            for name, tensor in self.declared.items()
+        }
+
+    def format(self, name: str) -> Format:
+        tensor = self._in_source[name]
+        info = self.source.info(tensor.saved_name)
+        if tuple(info.shape) != tensor.saved_shape:
+            raise InvalidArgument(
+                f"{info.file}: {tensor.saved_name} has the shape {list(info.shape)}, but config.json implies "
+                f"{list(tensor.saved_shape)}; check that both come from the same model"
             )
         return info.format
 
+    def fetch(self, slices: Sequence[Slice]) -> None:
+        self.source.fetch([self._in_source[part.name].as_saved(part) for part in slices])
 
-def declared_tensors(model: Decoder) -> dict[str, StoredTensor]:
+    def read(self, part: Slice, format: Format) -> np.ndarray:
+        tensor = self._in_source[part.name]
+        columns = tensor.shape[-1] if part.columns is None else len(part.columns)
+        return self.format(part.name).recode(tensor.read(self.source, part), format, columns)
+
+
+def declared_tensors(model: "Decoder") -> dict[str, DeclaredTensor]:
     """Every tensor that the model needs, by its name without the prefix, and named as transformers saves it."""
-    splits = plan_shards(model.config, MeshShape(1, 1)).splits
-    tensors = {}
+    sizes, declared = model.axis_sizes(), {}
     for declaration in model.declarations().values():
-        columns = (splits[declaration.columns].size,) if declaration.columns else ()
-        for rows in declaration.rows:
-            shape = (splits[rows.axis].size * (1 if rows.third is None else 3), *columns)
+        columns = (sizes[declaration.columns],) if declaration.columns else ()
+        for tensor in declaration.tensors:
+            shape = (sum(sizes[axis] for axis in tensor.axes), *columns)
             for layer in range(model.config.num_hidden_layers if declaration.place == "layers" else 1):
-                name = rows.name.format(layer)
-                tensors[name] = StoredTensor(name if name == HEAD else model.prefix + name, shape, declaration.role)
-    return tensors
+                name = tensor.name.format(layer)
+                saved_name = name if name == model.vocabulary.head_name else model.prefix + name
+                declared[name] = DeclaredTensor(
+                    saved_name, shape, declaration.role, tensor.transposed and bool(columns)
+                )
+    return declared
 
 
-def match_tensors(config: ModelConfig, source: Source) -> tuple[Decoder, dict[str, StoredTensor]]:
-    """The model that fits the checkpoint, and its tensors under the source's names. None is missing or left over."""
-    model = build_model(config)
-    stored = {name.removeprefix(model.prefix): name for name in source.names() if not _DERIVED.fullmatch(name)}
-    if config.tie_word_embeddings and HEAD in stored:
-        embedding = model.vocabulary.weight.declaration.rows[0].name
-        if embedding not in stored or _alike(source, stored[embedding], stored[HEAD]):
-            stored.setdefault(embedding, stored.pop(HEAD))
-        else:  # as transformers does: a head that was trained apart wins over the config
-            model = build_model(replace(config, tie_word_embeddings=False))
-    declared = declared_tensors(model)
-    if missing := [tensor.name for name, tensor in declared.items() if name not in stored]:
-        raise InvalidArgument(
-            f"{source.name} lacks {_some(missing)}, which config.json implies; "
-            "download the model again, or check that it is a complete causal language model"
-        )
-    if unused := [stored[name] for name in stored if name not in declared]:
-        raise InvalidArgument(
-            f"{source.name} has {_some(unused)}, for which a {config.model_type} model with this config.json has no "
-            "use; check that the config belongs to the weights, or remove what is extra"
-        )
-    return model, {name: replace(tensor, name=stored[name]) for name, tensor in declared.items()}
-
-
-def stored_tensors(config: ModelConfig, source: Source) -> list[StoredTensor]:
-    tensors = list(match_tensors(config, source)[1].values())
-    for tensor in tensors:
-        tensor.check(source)
-    return tensors
+def is_ignored(model: "Decoder", name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in model.ignored)
 
 
 def _alike(source: Source, first: str, second: str) -> bool:
@@ -88,8 +139,7 @@ def _alike(source: Source, first: str, second: str) -> bool:
     rows = range(shape[0] // 2, min(shape[0] // 2 + 16, shape[0]))
     slices = [Slice(name, rows, range(shape[1])) for name in (first, second)]
     source.fetch(slices)
-    a, b = (part.blocks if isinstance(part, Quantized) else part for part in map(source.read, slices))
-    return np.array_equal(a, b)
+    return np.array_equal(source.read(slices[0]), source.read(slices[1]))
 
 
 def _some(names: list[str]) -> str:

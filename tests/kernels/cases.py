@@ -3,24 +3,21 @@
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.kernels.formats import BLOCK_BYTES, FLOAT_BYTES
-from jaxllm.kernels.interface import Batch, Layout, Matrix
-from jaxllm.weights.quantize import dequantize, quantize
+from jaxllm.kernels.formats import FORMATS, Layout
+from jaxllm.kernels.interface import Batch, Matrix
 
-FORMATS = [*FLOAT_BYTES, *BLOCK_BYTES]
 PAGE = 16
 
 
 def stack(kernels, format, weights):
     """The Matrix of float32 [layers, rows, columns], and the values that it holds."""
-    held = [quantize(w, format) if format in BLOCK_BYTES else w.astype(jnp.dtype(format)) for w in weights]
-    layout = Layout(format, *weights.shape[1:])
-    parts = tuple(np.stack(layers) for layers in zip(*map(kernels.pack, held), strict=True))
+    layout = Layout(FORMATS[format], *weights.shape[1:])
+    held = [layout.format.encode(w) for w in weights]
+    parts = tuple(np.stack(layers) for layers in zip(*(kernels.pack(w, layout) for w in held), strict=True))
     assert [(p.shape[1:], p.dtype) for p in parts] == [(p.shape, p.dtype) for p in kernels.packed(layout)]
-    values = [dequantize(w) if format in BLOCK_BYTES else w for w in held]
+    values = [layout.format.decode(w, layout.columns) for w in held]
     return Matrix(parts, layout), np.stack(values).astype(np.float64)
 
 
@@ -31,7 +28,7 @@ def check_linear(kernels, format, tokens, rows, columns, lives, jit=jax.jit):
     x[::2, 1] *= 30  # real activations have outliers
     expected = x @ values[1].T
     tolerance = 1e-5 * np.linalg.norm(x, axis=1, keepdims=True)
-    if format in BLOCK_BYTES and kernels.name == "native":
+    if FORMATS[format].quantized and kernels.name == "native":
         # Six standard deviations of what rounding each group of activations to 8 bits does.
         steps = np.maximum.reduceat(abs(x), np.arange(0, columns, 32), axis=1).repeat(32, axis=1)[:, :columns] / 127
         tolerance = 6 * np.sqrt(steps**2 / 12 @ values[1].T ** 2)

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 from jaxllm.engine.step import ROW, SAMPLE
-from jaxllm.kernels.formats import BLOCK_BYTES
+from jaxllm.kernels.blocks import BLOCK_BYTES, quantize
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
-from jaxllm.weights.quantize import quantize
 from tests.kernels import cases
 
 HERE = Path(__file__).parent
@@ -38,7 +37,7 @@ class Emulated(NativeKernels):
         return np.frombuffer(result, out.dtype, out.size).reshape(out.shape), result[out.nbytes :]
 
     def matrix(self, weight):
-        return library.FORMATS.index(weight.layout.format), weight.layout.rows, weight.layout.columns
+        return library.FORMAT_CODES.index(weight.layout.format.name), weight.layout.rows, weight.layout.columns
 
     def linear(self, x, weight, layer, live):
         out = np.zeros((len(x), weight.layout.rows), np.float32)
@@ -49,9 +48,9 @@ class Emulated(NativeKernels):
         return np.stack([self.run("take", (*self.matrix(weight), i), out, weight.parts[0][layer])[0] for i in ids])
 
     def attention(self, q, k, v, cache, layer, batch, rotation, slopes, window):
-        sizes = cache.dtype == np.float32, *batch.pages.shape, q.shape[1], *k.shape[1:], window
+        sizes = cache.dtype == np.float32, *batch.page_tables.shape, q.shape[1], *k.shape[1:], window
         rotation = np.zeros(0) if rotation is None else rotation
-        arrays = q, k, v, rotation, slopes, batch.starts, batch.positions, batch.pages, cache[layer]
+        arrays = q, k, v, rotation, slopes, batch.starts, batch.positions, batch.page_tables, cache[layer]
         out, stored = self.run("attention", sizes, np.zeros_like(q), *arrays)
         cache[layer].flat = np.frombuffer(stored, cache.dtype)
         return out, cache
@@ -87,13 +86,13 @@ def test_attention(kernels, options):
 @pytest.mark.parametrize("format", BLOCK_BYTES)
 def test_the_quantizer_gives_the_same_bytes(kernels, format, monkeypatch):
     def encode(format, groups, trials):
-        sizes = library.FORMATS.index(format), len(groups), len(trials)
+        sizes = library.FORMAT_CODES.index(format), len(groups), len(trials)
         return kernels.run("encode", sizes, np.zeros((len(groups), BLOCK_BYTES[format]), np.uint8), groups, trials)[0]
 
     weight = np.random.default_rng(0).standard_t(4, (37, 96)).astype(np.float32)
-    expected = quantize(weight, format).blocks
-    monkeypatch.setattr(library, "encoder", lambda: encode)
-    np.testing.assert_array_equal(quantize(weight, format).blocks, expected)
+    expected = quantize(weight, format)
+    monkeypatch.setattr(library, "encoder", lambda block_bytes: encode)
+    np.testing.assert_array_equal(quantize(weight, format), expected)
 
 
 def test_the_sampler_draws_the_same_tokens(kernels):

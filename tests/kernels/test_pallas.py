@@ -8,6 +8,7 @@ import pytest
 
 import jaxllm
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.kernels.formats import INT4
 from jaxllm.kernels.pallas import attention, check, kernels, prompt
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, LinearCase
 from jaxllm.kernels.pallas.kernels import PallasKernels
@@ -79,7 +80,7 @@ def test_a_model_agrees_with_the_twins(tmp_path, config, mesh, quantize):
     np.testing.assert_allclose(hidden, expected[1], atol=1e-4)
 
 
-@pytest.mark.parametrize("case", [LinearCase("int4", "bfloat16", 16), AttentionCase(4, 2, 16, "bfloat16", 64)], ids=str)
+@pytest.mark.parametrize("case", [LinearCase(INT4, "bfloat16", 16), AttentionCase(4, 2, 16, "bfloat16", 64)], ids=str)
 def test_the_self_check_passes_in_bfloat16(case):
     assert case.error("cpu") <= TOLERANCES["bfloat16"]
 

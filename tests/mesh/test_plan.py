@@ -1,23 +1,26 @@
 import itertools
-from types import SimpleNamespace
 
 import pytest
 
 from jaxllm import InvalidArgument
 from jaxllm.base.mesh_shape import MeshShape, parse_mesh
-from jaxllm.mesh.plan import plan_shards
+from jaxllm.mesh.plan import Dimensions, plan_shards
+from jaxllm.models.registry import build_model
+from tests.configs import LLAMA_3_8B, config_of
 
-SMOLLM = {"hidden_size": 576, "embedding_size": 576, "intermediate_size": 1536, "vocab_size": 49152, "head_dim": 64}
-SMOLLM |= {"num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 30, "gated_mlp": True}
+SMOLLM = LLAMA_3_8B | {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152, "num_hidden_layers": 30}
+SMOLLM |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def config(**changes):
-    return SimpleNamespace(**SMOLLM | changes, max_position_embeddings=64)
+def smollm():
+    return build_model(config_of(SMOLLM)).dimensions()
 
 
 def test_every_head_is_held_once_beside_the_kv_head_that_it_needs():
     for kv_heads, group, devices in itertools.product((1, 2, 3, 8, 12), (1, 2, 3, 7), range(1, 18)):
-        model = config(num_attention_heads=kv_heads * group, num_key_value_heads=kv_heads, head_dim=1, vocab_size=32001)
+        model = Dimensions(
+            {"heads": kv_heads * group, "kv_heads": kv_heads, "head_dim": 1, "mlp": 1536, "vocab": 32001}, 1, 1
+        )
         splits = plan_shards(model, MeshShape(1, devices)).splits
         for axis in ("heads", "mlp", "vocab"):
             assert [i for own in splits[axis].ranges for i in own] == list(range(splits[axis].size))
@@ -30,8 +33,8 @@ def test_every_head_is_held_once_beside_the_kv_head_that_it_needs():
 
 
 def test_the_default_split_counts_the_head_and_leaves_no_stage_empty():
-    assert plan_shards(config(), MeshShape(2, 1)).layers == (range(19), range(19, 30))  # the head is 8 layers' work
-    assert all(len(layers) == 1 for layers in plan_shards(config(), MeshShape(30, 1)).layers)
+    assert plan_shards(smollm(), MeshShape(2, 1)).layers == (range(19), range(19, 30))  # the head is 8 layers' work
+    assert all(len(layers) == 1 for layers in plan_shards(smollm(), MeshShape(30, 1)).layers)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +42,7 @@ def test_the_default_split_counts_the_head_and_leaves_no_stage_empty():
 )
 def test_impossible_splits_are_refused(stages, counts, message):
     with pytest.raises(InvalidArgument, match=message):
-        plan_shards(config(), MeshShape(stages, 1), counts)
+        plan_shards(smollm(), MeshShape(stages, 1), counts)
 
 
 def test_mesh_spellings():

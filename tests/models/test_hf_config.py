@@ -153,7 +153,7 @@ def test_end_tokens(read):
     ("config", "message"),
     [
         ({}, "model_type is missing"),
-        (LLAMA | {"model_type": "gpt2"}, "gpt2 is not supported.*llama"),
+        (LLAMA | {"model_type": "mamba"}, "mamba is not supported.*llama"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "Classification.*not supported"),
         (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "GPTQ.*--quantize"),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "AWQ"),

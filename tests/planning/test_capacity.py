@@ -1,4 +1,5 @@
 import math
+import os
 import subprocess
 import sys
 
@@ -10,11 +11,10 @@ from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size, parse_size
 from jaxllm.mesh.devices import make_mesh
-from jaxllm.mesh.plan import balance_layers, plan_shards
-from jaxllm.models.hf_config import read_config
-from jaxllm.planning.capacity import USABLE, Device, choose_mesh, shares
+from jaxllm.mesh.hosts import Hosts
+from jaxllm.planning.capacity import USABLE, Device, choose_mesh, plan_model, shares
 from jaxllm.runner.build import load_network
-from jaxllm.weights.locate import open_source
+from jaxllm.runner.opening import open_model, open_tensors
 from tests import tiny
 from tests.configs import BLOOM_176B, LLAMA_3_8B, LLAMA_3_70B, config_of
 
@@ -49,11 +49,10 @@ def filled_bytes(params, device):
     ids=lambda settings: settings["mesh"],
 )
 def test_figures_equal_a_real_load(tmp_path, name, settings):
-    source = open_source(
-        tiny.write_model(tmp_path, MODELS[name], dtype="bfloat16", tokenizer=False, torch_dtype="bfloat16")
-    )
-    config, options = read_config(source.file), Options(**settings)
-    network, params = load_network(options, source, config, make_mesh(parse_mesh(options.mesh)))
+    folder = tiny.write_model(tmp_path, MODELS[name], dtype="bfloat16", tokenizer=False, torch_dtype="bfloat16")
+    opened = open_model(Options(folder, **settings))
+    config, options = opened.config, opened.options
+    network, params = load_network(options, open_tensors(opened), make_mesh(parse_mesh(options.mesh)), Hosts())
     on_cpu = shares(config, options, network.plan, "cpu")
     for stage, devices in enumerate(network.mesh.devices):  # a stage's first device holds a part of everything
         assert on_cpu[stage * len(devices)].weights == filled_bytes(params, devices[0])
@@ -66,13 +65,13 @@ def test_figures_equal_a_real_load(tmp_path, name, settings):
 @pytest.mark.parametrize(("settings", "parameters"), [(LLAMA_3_70B, 70_553_706_496), (BLOOM_176B, 176_247_271_424)])
 def test_large_models_have_their_published_size(settings, parameters):
     config = config_of(settings)
-    (whole,) = shares(config, Options(dtype="float32"), plan_shards(config, parse_mesh("1x1")), "gpu")
+    (whole,) = shares(config, Options(dtype="float32"), plan_model(config, parse_mesh("1x1")), "gpu")
     assert (whole.weights, whole.padding, whole.sent) == (4 * parameters, 0, 0)
 
 
 def test_padding_is_what_no_weight_fills():
     config, options = config_of(LLAMA_3_70B), Options(dtype="float32")
-    parts = shares(config, options, plan_shards(config, parse_mesh("2x3"), (50, 30)), "gpu")
+    parts = shares(config, options, plan_model(config, parse_mesh("2x3"), (50, 30)), "gpu")
     repeated_norms = 2 * (2 * 80 + 1) * 8192
     assert sum(part.weights - part.padding for part in parts) == 4 * (70_553_706_496 + repeated_norms)
     assert parts[0].padding < parts[2].padding < parts[5].padding
@@ -82,7 +81,7 @@ def test_bytes_sent():
     config = config_of(LLAMA_3_8B)
 
     def traffic(mesh, platform="cpu", **options):
-        parts = shares(config, Options(**options), plan_shards(config, parse_mesh(mesh)), platform)
+        parts = shares(config, Options(**options), plan_model(config, parse_mesh(mesh)), platform)
         return [(part.sent, part.received) for part in parts]
 
     assert traffic("2x1") == [(4 * 4096, 0), (0, 4 * 4096)]
@@ -112,7 +111,7 @@ def test_one_cpu_host_is_one_device():
 
 
 def test_stages_follow_speed_as_far_as_memory_allows():
-    assert list(choose(hosts(32, 32)).stage_layers) == balance_layers(config_of(LLAMA_3_8B), [1, 1])
+    assert choose(hosts(32, 32)).stage_layers == (17, 15)
     assert choose([Device(32 * GB, 0, speed=3), Device(32 * GB, 1)]).stage_layers == (26, 6)
     tight = choose([Device(8 * GB, 0, speed=3), Device(32 * GB, 1)])
     assert tight.stage_layers == (13, 19)
@@ -164,5 +163,7 @@ def test_sizes():
     assert list(map(format_size, (0, 999, 999_600, 16 << 30))) == ["0 B", "999 B", "1.00 MB", "17.2 GB"]
 
 
-def test_planning_imports_no_jax():
-    subprocess.run([sys.executable, "-c", "import sys, jaxllm.cli.plan; sys.exit('jax' in sys.modules)"], check=True)
+def test_planning_starts_no_back_end(tiny_llama):
+    """JAX would refuse this platform."""
+    command = [sys.executable, "-m", "jaxllm", "plan", tiny_llama, "--memory", "1GB"]
+    assert b"--mesh 1x1" in subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "none"})

@@ -2,7 +2,7 @@ import pytest
 
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
-from jaxllm.mesh.plan import plan_shards
+from jaxllm.planning.capacity import plan_model
 from jaxllm.planning.sizing import scratch_bytes
 from tests.configs import LLAMA_3_8B, LLAMA_3_70B, config_of
 
@@ -14,4 +14,4 @@ from tests.configs import LLAMA_3_8B, LLAMA_3_70B, config_of
 def test_scratch_covers_the_largest_step_without_much_waste(settings, mesh, quantize, compiled):
     """`compiled` is the temp_size_in_bytes of a step of 2,048 tokens, as XLA (JAX 0.10.2) compiles it for an H100."""
     config, options = config_of(settings), Options(quantize=quantize, kernels="pallas")
-    assert compiled < scratch_bytes(options, config, plan_shards(config, parse_mesh(mesh))) < 1.5 * compiled
+    assert compiled < scratch_bytes(options, config, plan_model(config, parse_mesh(mesh))) < 1.5 * compiled

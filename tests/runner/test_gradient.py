@@ -7,9 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxllm
-from jaxllm.kernels.formats import quantized_format
+from jaxllm.kernels.formats import INT8
 from jaxllm.runner import dense
-from jaxllm.weights.quantize import dequantize, quantize
 from tests import tiny
 from tests.oracle import reference_embed, reference_layers
 
@@ -85,8 +84,7 @@ def test_quantized_gradients_equal_those_of_the_rounded_weights(tmp_path, tiny_l
         tiny.write_model(tmp_path, tiny.LLAMA, tokenizer=False),
         load_file(tiny_llama / "model.safetensors"),
     )
-    format = quantized_format("int8", "qkv")
-    tensors |= {name: dequantize(quantize(w, format)) for name, w in tensors.items() if w.ndim == 2}
+    tensors |= {name: INT8.decode(INT8.encode(w), w.shape[1]) for name, w in tensors.items() if w.ndim == 2}
     save_file({name: np.ascontiguousarray(w) for name, w in tensors.items()}, rounded / "model.safetensors")
     x, *theirs = expected(rounded)
     with jaxllm.LLM(tiny_llama, mesh="2x2", kernels=kernels, quantize="int8", kv_cache_tokens=64) as llm:

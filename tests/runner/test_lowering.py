@@ -11,17 +11,19 @@ from click.testing import CliRunner
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from jaxllm.base.mesh_shape import AXES, TENSOR, parse_mesh
+from jaxllm.base.options import Options
 from jaxllm.cli.plan import command as plan_command
 from jaxllm.engine.step import PAGE_SIZE, Limits
-from jaxllm.kernels.formats import quantized_format
+from jaxllm.kernels.formats import FORMATS
 from jaxllm.kernels.select import select_kernels
-from jaxllm.mesh.plan import plan_shards
 from jaxllm.mesh.xla_links import XlaLinks
 from jaxllm.models.registry import build_model
+from jaxllm.planning.capacity import plan_model
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, buckets
 from jaxllm.runner.program import trace_step
-from jaxllm.weights.layout import abstract_params
+from jaxllm.weights.formats import plan_formats
+from jaxllm.weights.params import abstract_params
 from tests.configs import BLOOM_176B, LLAMA_3_70B, config_of
 
 MODELS = {"llama-70b": (LLAMA_3_70B, "2x4"), "bloom-176b": (BLOOM_176B, "4x8")}
@@ -60,12 +62,10 @@ def step(request, tmp_path_factory):
 
     config, shape = config_of(settings), parse_mesh(mesh_name)
     mesh = AbstractMesh((shape.stages, shape.tensor), AXES, abstract_device=AbstractDevice(kind, None, platform))
-    model, plan = build_model(config), plan_shards(config, shape, planned["stage_layers"])
+    model, plan = build_model(config), plan_model(config, shape, planned["stage_layers"])
     kernels, stored = select_kernels(kernel_name, platform, None, 1), "bfloat16" if dtype == "auto" else dtype
     declared = model.declarations()
-    formats = {
-        path: quantized_format(quantize, d.role) if quantize and d.role else stored for path, d in declared.items()
-    }
+    formats = plan_formats(declared, {path: [FORMATS[stored]] for path in declared}, Options(quantize=quantize))
     params = abstract_params(declared, formats, plan, kernels, mesh)
     network = Network(model, plan, kernels, XlaLinks(mesh), mesh, platform, exact=dtype == "float32")
     limits = Limits(PAGES, 8192, 256, PREFILL, shape.stages)

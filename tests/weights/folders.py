@@ -39,7 +39,7 @@ def assert_holds(source, tensors):
     source.fetch(whole(source))
     for name, tensor in tensors.items():
         info = source.info(name)
-        assert (info.shape, info.format) == (tensor.shape, tensor.dtype.name)
+        assert (info.shape, info.format.name) == (tensor.shape, tensor.dtype.name)
         cases = [(Slice(name, range(len(tensor))), tensor), (Slice(name, range(3, 9)), tensor[3:9])]
         cases.append((Slice(name, range(5, 5)), tensor[:0]))
         if tensor.ndim == 2:

@@ -17,10 +17,10 @@ from safetensors.numpy import load_file
 import jaxllm
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.cli.main import main
+from jaxllm.kernels.formats import INT4, INT8
 from jaxllm.weights import convert as converter
 from jaxllm.weights.convert import convert
 from jaxllm.weights.locate import open_source
-from jaxllm.weights.quantize import quantize
 from jaxllm.weights.source import Slice
 from tests import tiny
 from tests.weights.file_server import COMMIT, REPO
@@ -71,9 +71,9 @@ def test_orbax_restores_it(converted, tensors):
 @pytest.mark.parametrize("columns", [range(150), range(32, 70), range(96, 150)])
 def test_a_quantized_slice_is_that_of_the_whole_matrix(converted, tensors, columns):
     part = open_source(converted["int4"]).read(Slice(DOWN, range(9, 70), columns))
-    assert (part.format, part.columns) == ("int4", len(columns))
-    blocks = quantize(tensors[DOWN], "int4").blocks
-    np.testing.assert_array_equal(part.blocks, blocks[9:70, columns.start // 32 : -(-columns.stop // 32)])
+    assert open_source(converted["int4"]).info(DOWN).format == INT4
+    blocks = INT4.encode(tensors[DOWN])
+    np.testing.assert_array_equal(part, blocks[9:70, columns.start // 32 : -(-columns.stop // 32)])
 
 
 def test_converted_int4_equals_quantizing_at_load(original, converted):
@@ -88,7 +88,7 @@ def test_a_checkpoint_converts_again_but_not_to_another_quantization(converted, 
     for format, folder in converted.items():
         convert(open_source(folder), tmp_path / str(format), "int4")
         again, first = (open_source(path) for path in (tmp_path / str(format), converted["int4"]))
-        np.testing.assert_array_equal(*(source.read(Slice(DOWN, range(72))).blocks for source in (again, first)))
+        np.testing.assert_array_equal(*(source.read(Slice(DOWN, range(72))) for source in (again, first)))
     with pytest.raises(InvalidArgument, match="already int4"):
         convert(open_source(converted["int4"]), tmp_path / "int8", "int8")
 
@@ -116,7 +116,7 @@ def test_the_command(original, tensors, tmp_path, monkeypatch, capsys):
             main(["convert", *arguments])
         assert ended.value.code == status
     assert "already exists" in capsys.readouterr().err
-    assert open_source(f"checkpoints/{original.name}").info(DOWN).format == "int8"
+    assert open_source(f"checkpoints/{original.name}").info(DOWN).format == INT8
     assert_holds(open_source("empty"), tensors)
 
 
@@ -194,7 +194,7 @@ def test_a_url_gives_only_the_chunks_of_a_slice_and_gives_them_once(server, conv
     assert server.bytes_sent() - server.bytes_sent("jaxllm.json") == 72 * 38 * 2 + 2 * 4  # two checksums
 
     server.folders[COMMIT] = converted["int4"]
-    assert open_source(f"{server.url}/files/{COMMIT}/").read(Slice(DOWN, range(72))).format == "int4"
+    assert open_source(f"{server.url}/files/{COMMIT}/").read(Slice(DOWN, range(72))).shape == INT4.shape(72, 150)
 
 
 def test_a_url_on_a_server_that_ignores_range_and_drops_connections(server, converted, tensors):

@@ -6,11 +6,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxllm
-from jaxllm.kernels.formats import quantized_format
 from jaxllm.models.hf_config import read_config
+from jaxllm.weights.formats import quantized_format
 from jaxllm.weights.locate import open_source
-from jaxllm.weights.quantize import dequantize, quantize
-from jaxllm.weights.tensors import stored_tensors
+from jaxllm.weights.tensors import SavedTensors
 from tests import tiny
 from tests.oracle import reference_logits
 
@@ -37,10 +36,11 @@ def test_quantizing_gives_the_same_weights_on_any_mesh(tmp_path, config, mesh, m
     """The heads are 12 and 10 wide, so the devices' edges cut through groups."""
     model = tiny.write_model(tmp_path / "model", config)
     source = open_source(model)
-    roles = {tensor.name: tensor.role for tensor in stored_tensors(read_config(source.file), source)}
+    roles = {one.saved_name: one.role for one in SavedTensors(read_config(source.file), source).declared.values()}
 
     def rounded(name, values):
-        return dequantize(quantize(values, quantized_format(mode, roles[name]))) if roles[name] else values
+        format = roles[name] and quantized_format(mode, roles[name])
+        return format.decode(format.encode(values), values.shape[1]) if format else values
 
     twin = rewrite(
         tiny.write_model(tmp_path / "twin", config),

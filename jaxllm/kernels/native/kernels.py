@@ -1,4 +1,4 @@
-"""The JAX side of the native kernels: packing, and the calls."""
+"""The JAX side of the native kernels."""
 
 import functools
 from dataclasses import dataclass
@@ -9,16 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import FLOAT_BYTES, GROUP, Quantized, matrix_bytes
-from jaxllm.kernels.interface import Batch, Layout, Matrix
-from jaxllm.kernels.native import library
+from jaxllm.kernels.formats import Layout
+from jaxllm.kernels.interface import Batch, Matrix
+from jaxllm.kernels.native import library, packing
 
-PANEL = 32  # these mirror kernels.h
-FLOAT_CHUNK = 16
-STREAMS = 4
-PAGE = 16
+PAGE = 16  # these mirror kernels.h
 MAX_HEAD_DIM = 512
-PACK_ROWS = 4 * PANEL  # packed at once, to stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -33,28 +29,10 @@ class NativeKernels:
         return NativeKernels("", 0)
 
     def packed(self, layout: Layout) -> tuple[jax.ShapeDtypeStruct, ...]:
-        width = FLOAT_CHUNK if layout.format in FLOAT_BYTES else GROUP
-        chunks = -(-layout.rows // PANEL) * -(-layout.columns // width)
-        return (jax.ShapeDtypeStruct((chunks, matrix_bytes(layout.format, PANEL, width)), np.uint8),)
+        return (jax.ShapeDtypeStruct(packing.packed_shape(layout), np.uint8),)
 
-    def pack(self, weight: np.ndarray | Quantized) -> tuple[np.ndarray, ...]:
-        if isinstance(weight, Quantized):
-            layout, rows = Layout(weight.format, len(weight.blocks), weight.columns), weight.blocks
-        else:
-            layout, rows = Layout(weight.dtype.name, *weight.shape), weight
-        packed = np.empty(self.packed(layout)[0].shape, np.uint8)
-        panels, scale_bytes = -(-len(rows) // PANEL), 0 if layout.format in FLOAT_BYTES else len(packed) * PANEL * 2
-        streams, scales = np.split(packed.reshape(-1), [packed.size - scale_bytes])
-        streams, scales = streams.reshape(STREAMS, panels, -1), scales.view(np.uint16).reshape(panels, -1, PANEL)
-        for row in range(0, len(rows), PACK_ROWS):
-            part, own = rows[row : row + PACK_ROWS], slice(row // PANEL, (row + PACK_ROWS) // PANEL)
-            if layout.format in FLOAT_BYTES:
-                lines = _float_lines(part)
-            else:
-                lines, scales[own] = _block_lines(part, layout.format)
-            for index, stream in enumerate(streams):
-                stream[own].view(lines.dtype).reshape(len(lines), -1, lines.shape[2])[...] = lines[:, index::STREAMS]
-        return (packed,)
+    def pack(self, encoded: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
+        return (packing.pack(encoded, layout),)
 
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
         call = _call("linear", jax.ShapeDtypeStruct((len(x), weight.layout.rows), np.float32))
@@ -92,7 +70,7 @@ class NativeKernels:
         out, cache = _call("attention", results, input_output_aliases={3: 1})(
             *map(_floats, (q, k, v)),
             cache,
-            *map(_ints, (layer, batch.starts, batch.positions, batch.pages)),
+            *map(_ints, (layer, batch.starts, batch.positions, batch.page_tables)),
             _floats(np.zeros(0) if rotation is None else rotation),
             _floats(slopes),
             _ints(window),
@@ -126,28 +104,4 @@ def _ints(value: Any) -> jax.Array:
 
 
 def _format(weight: Matrix) -> np.int32:
-    return np.int32(library.FORMATS.index(weight.layout.format))
-
-
-def _panels(rows: np.ndarray, columns: int) -> np.ndarray:
-    """[rows, n, ...] -> [panels, PANEL, columns, ...], padded with zeros."""
-    padding = [(0, -len(rows) % PANEL), (0, columns - rows.shape[1])] + [(0, 0)] * (rows.ndim - 2)
-    if any(after for _, after in padding):
-        rows = np.pad(rows, padding)
-    return np.ascontiguousarray(rows).reshape(-1, PANEL, *rows.shape[1:])
-
-
-def _float_lines(weight: np.ndarray) -> np.ndarray:
-    """[rows, columns] -> unsigned [panels, lines, words]."""
-    panels = _panels(weight.view(f"u{weight.itemsize}"), weight.shape[1] + -weight.shape[1] % FLOAT_CHUNK)
-    if weight.dtype.name == "bfloat16":  # rows i and i + 16 share a word, so that a shift or a mask widens each
-        panels = np.left_shift(panels[:, PANEL // 2 :], 16, dtype=np.uint32) | panels[:, : PANEL // 2]
-    return panels.transpose(0, 2, 1)
-
-
-def _block_lines(blocks: np.ndarray, format: str) -> tuple[np.ndarray, np.ndarray]:
-    """[rows, groups, block bytes] -> codes uint32 [panels, lines, PANEL], scales uint16 [panels, groups, PANEL]."""
-    blocks = _panels(blocks, blocks.shape[1])
-    # x86 multiplies unsigned bytes by signed ones.
-    codes = blocks[..., 2:].view(np.uint32) ^ np.uint32(0x80808080 if format == "int8" else 0)
-    return codes.reshape(len(codes), PANEL, -1).transpose(0, 2, 1), blocks.view(np.uint16)[..., 0].transpose(0, 2, 1)
+    return np.int32(library.FORMAT_CODES.index(weight.layout.format.name))

@@ -10,9 +10,8 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import usable_cores
-from jaxllm.kernels.formats import BLOCK_BYTES
 
-FORMATS = ("float32", "bfloat16", "float16", "int8", "int4")  # in the order of kernels.h
+FORMAT_CODES = ("float32", "bfloat16", "float16", "int8", "int4")  # in the order of kernels.h
 PATH_VARIABLE = "JAXLLM_CPU_PATH"
 PATHS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # the fastest first
 UNPROVEN_PATHS = ("avx512vnni",)  # tested with stand-ins for its instructions, never on a processor: opt-in
@@ -45,14 +44,14 @@ def chosen_path() -> str:
     return path
 
 
-def encoder() -> Callable[[str, np.ndarray, np.ndarray], np.ndarray]:
+def encoder(block_bytes: int) -> Callable[[str, np.ndarray, np.ndarray], np.ndarray]:
     """The native twin of the quantizer's search. Its arrays are contiguous float32."""
     path, threads = chosen_path().encode(), usable_cores()
 
     def encode(format: str, groups: np.ndarray, trials: np.ndarray) -> np.ndarray:
-        blocks = np.empty((len(groups), BLOCK_BYTES[format]), np.uint8)
+        blocks = np.empty((len(groups), block_bytes), np.uint8)
         arrays = groups.ctypes, trials.ctypes, blocks.ctypes
-        load().jaxllm_encode(path, FORMATS.index(format), *arrays, len(groups), len(trials), threads)
+        load().jaxllm_encode(path, FORMAT_CODES.index(format), *arrays, len(groups), len(trials), threads)
         return blocks
 
     return encode

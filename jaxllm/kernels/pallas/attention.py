@@ -42,9 +42,11 @@ def paged_attention(
     width, group = max(pl.next_power_of_2(head_dim), 16), heads // kv_heads
     keys = min(max(_TILE_BYTES // (width * q.dtype.itemsize), 16), 64)
     rows = max(min(tile_rows(tokens), 2 * keys), pl.next_power_of_2(group))
-    size, sequences = rows // group, len(batch.pages)
+    size, sequences = rows // group, len(batch.page_tables)
     count = min(tokens, sequences + (tokens - 1) // size)
-    splits = min(max(_PROGRAMS // (count * kv_heads), 1), _MAX_SPLITS, pl.cdiv(batch.pages.shape[1] * page_size, keys))
+    splits = min(
+        max(_PROGRAMS // (count * kv_heads), 1), _MAX_SPLITS, pl.cdiv(batch.page_tables.shape[1] * page_size, keys)
+    )
     table = jnp.stack(tiles(batch, lengths, size, jnp.arange(count)))
     parts, weights = pl.pallas_call(
         functools.partial(_kernel, block=(rows, keys, width)),
@@ -56,7 +58,7 @@ def paged_attention(
         compiler_params=plt.CompilerParams(num_warps=8 if rows > 64 else 4, num_stages=3),
         interpret=interpret,
         name="paged_attention",
-    )(jnp.int32(layer), jnp.int32(window), table, batch.positions, batch.pages, slopes, q, cache)
+    )(jnp.int32(layer), jnp.int32(window), table, batch.positions, batch.page_tables, slopes, q, cache)
     out = parts[0] if splits == 1 else (parts * jax.nn.softmax(weights, axis=0)).sum(axis=0)
     return jnp.where(jnp.arange(tokens)[:, None, None] < batch.starts[-1], out, 0).astype(q.dtype)  # others: unwritten
 

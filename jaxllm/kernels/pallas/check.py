@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.kernels.formats import BLOCK_BYTES, GROUP, Quantized
-from jaxllm.kernels.interface import Batch, Layout, Matrix
+from jaxllm.kernels.blocks import GROUP
+from jaxllm.kernels.formats import Format, Layout
+from jaxllm.kernels.interface import Batch, Matrix
 from jaxllm.kernels.pallas.attention import paged_attention
 from jaxllm.kernels.pallas.linear import fused_linear
 from jaxllm.kernels.pallas.prompt import prompt_attention
@@ -20,19 +21,19 @@ TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2}  # of any token's relative erro
 
 @dataclass(frozen=True)
 class LinearCase:
-    format: str
+    format: Format
     dtype: str  # of activations
     tokens: int
 
     def error(self, platform: str) -> float:
         rng, twin, (rows, groups) = np.random.default_rng(0), XlaKernels(platform), (200, 40)
         layout, live = Layout(self.format, rows, groups * GROUP), self.tokens - 3
-        if self.format in BLOCK_BYTES:
-            blocks = rng.integers(256, size=(2, rows, groups, BLOCK_BYTES[self.format]), dtype=np.uint8)
-            blocks[..., :2] = _normal(rng, "float16", 2, rows, groups, 1).view(np.uint8)
-            packed = [twin.pack(Quantized(self.format, matrix, layout.columns)) for matrix in blocks]
+        if self.format.quantized:
+            matrices = rng.integers(256, size=(2, *self.format.shape(rows, layout.columns)), dtype=np.uint8)
+            matrices[..., :2] = _normal(rng, "float16", 2, rows, groups, 1).view(np.uint8)
         else:
-            packed = [twin.pack(matrix) for matrix in _normal(rng, self.format, 2, rows, layout.columns)]
+            matrices = _normal(rng, self.format.name, 2, rows, layout.columns)
+        packed = [twin.pack(matrix, layout) for matrix in matrices]
         weight = Matrix(tuple(map(np.stack, zip(*packed, strict=True))), layout)  # type: ignore[arg-type]
         inputs = _normal(rng, self.dtype, self.tokens, layout.columns), weight, 1, live
         return _error(fused_linear(*inputs, interpret=platform == "cpu"), jax.jit(twin.linear)(*inputs), live)

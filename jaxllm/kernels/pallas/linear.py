@@ -8,7 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jaxllm.kernels.formats import FLOAT_BYTES, GROUP
+from jaxllm.kernels.blocks import GROUP
+from jaxllm.kernels.formats import Format
 from jaxllm.kernels.interface import Matrix
 from jaxllm.kernels.xla import dequantize, einsum, in_packed_order
 
@@ -24,7 +25,7 @@ def fused_linear(x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array
     format, tile = weight.layout.format, tile_tokens(len(x))
     _, rows, units = weight.parts[-1].shape  # a unit is a column, or a quantized matrix's group of them
     # Tokens, rows and units. Each fits the 99 kB of shared memory that the smallest supported cards have.
-    run = 256 // max(FLOAT_BYTES[format], x.dtype.itemsize) if format in FLOAT_BYTES else 32
+    run = 32 if format.quantized else 256 // max(format.group_bytes, x.dtype.itemsize)
     block = (tile, 64, run) if tile == 16 else (tile, 128, run // 2)
     grid = pl.cdiv(len(x), block[0]), pl.cdiv(rows, block[1])  # tokens first, so neighbours share weights in L2
     turns = pl.cdiv(pl.cdiv(units, block[2]), pl.cdiv(_PROGRAMS, grid[0] * grid[1]))
@@ -36,11 +37,11 @@ def fused_linear(x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array
         compiler_params=plt.CompilerParams(num_warps=4, num_stages=3),
         interpret=interpret,
         name=f"{format}_linear",
-    )(jnp.int32(layer), jnp.int32(live), x if format in FLOAT_BYTES else in_packed_order(x, format), *weight.parts)
+    )(jnp.int32(layer), jnp.int32(live), in_packed_order(x, format) if format.quantized else x, *weight.parts)
     return sums.sum(axis=0)
 
 
-def _kernel(*refs: jax.Ref, format: str, block: tuple[int, int, int], turns: int) -> None:
+def _kernel(*refs: jax.Ref, format: Format, block: tuple[int, int, int], turns: int) -> None:
     layer_ref, live_ref, x_ref, *parts, out_ref = refs
     layer, live, split = layer_ref[...], live_ref[...], pl.program_id(2)
     _, row_count, unit_count = parts[-1].shape
@@ -57,8 +58,8 @@ def _kernel(*refs: jax.Ref, format: str, block: tuple[int, int, int], turns: int
             return einsum("ru,tu->rt", weights.astype(x.dtype), x)  # tensor cores take the left side from registers
 
         values = plt.load(parts[-1].at[layer, rows, units], mask=held, other=0)
-        if format in FLOAT_BYTES:
-            return total + product(lax.bitcast_convert_type(values, jnp.dtype(format)))
+        if not format.quantized:
+            return total + product(lax.bitcast_convert_type(values, format.dtype))
         word_count = parts[0].shape[2] // unit_count
         codes = GROUP // word_count
 

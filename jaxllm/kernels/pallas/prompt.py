@@ -34,7 +34,7 @@ def prompt_attention(
         live = offsets < lengths[sequence]
         tokens = jnp.where(live, batch.starts[sequence] + offsets, len(q))
         kv = cached_floats(
-            cache[slots(cache, layer, batch.pages[sequence, offsets // cache.shape[3]], offsets)], q.dtype
+            cache[slots(cache, layer, batch.page_tables[sequence, offsets // cache.shape[3]], offsets)], q.dtype
         )
         k, v = jnp.split(jnp.where(live[:, None, None], kv, 0)[None], 2, axis=-1)  # what lies past the end may be NaN
         found = jax.nn.dot_product_attention(

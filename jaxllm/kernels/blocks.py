@@ -1,13 +1,25 @@
-"""Turns float matrices into the block formats of `jaxllm.kernels.formats`, and back."""
+"""Quantized blocks: how they are laid out, and the search that makes them. `formats` is the way in.
+
+A block is a little-endian float16 scale and then the codes of one group of weights along a row:
+
+    int8  32 signed bytes. A weight is scale * code.
+    int4  16 bytes, with code i in the low half of byte i and code i + 16 in the high half.
+          A weight is scale * (code - zero_point(the scale's 16 bits)).
+
+Each block stands alone, and a block of zero bytes means zeros. So a matrix, uint8 [rows, groups, block bytes], is
+sliced, padded and joined as any array is.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import BLOCK_BYTES, GROUP, Quantized, zero_point
 from jaxllm.kernels.native import library
 
+GROUP = 32  # weights that share a scale
+BLOCK_BYTES = {"int8": 34, "int4": 18}
 CHUNK = 1 << 18  # weights worked on at once, so that the temporaries stay in the processor's cache
 LARGEST = 60000  # any scale then fits in float16
 
@@ -19,13 +31,16 @@ TRIALS = {
 }
 
 
-def quantize(weight: np.ndarray, format: str) -> Quantized:
+def zero_point(scale_bits: Any) -> Any:
+    """An int4 block's zero point, which rides in the lowest four bits of its scale. Takes NumPy or JAX arrays."""
+    return 7.5 - 0.25 * (scale_bits & 15).astype(np.float32)
+
+
+def quantize(weight: np.ndarray, format: str) -> np.ndarray:
     """Each group is quantized on its own, so slicing at group boundaries gives the same blocks before or after."""
-    if format not in BLOCK_BYTES:
-        raise InvalidArgument(f"quantize must be one of {', '.join(BLOCK_BYTES)}; got {format!r}")
     search: Callable[[str, np.ndarray, np.ndarray], np.ndarray]
     try:
-        search = library.encoder()
+        search = library.encoder(BLOCK_BYTES[format])
     except library.NotBuilt:
         search = _search
     rows, columns = weight.shape
@@ -40,18 +55,18 @@ def quantize(weight: np.ndarray, format: str) -> Quantized:
             raise InvalidArgument(f"cannot quantize a weight of size {largest}: the limit is {LARGEST}")
         found = search(format, values.reshape(-1, GROUP), TRIALS[format])
         blocks[row : row + step] = found.reshape(len(values), groups, -1)
-    return Quantized(format, blocks, columns)
+    return blocks
 
 
-def dequantize(weight: Quantized) -> np.ndarray:
-    """float32 [rows, columns]."""
-    bits, codes = np.ascontiguousarray(weight.blocks[..., :2]).view(np.uint16), weight.blocks[..., 2:]
-    if weight.format == "int8":
+def dequantize(blocks: np.ndarray, format: str) -> np.ndarray:
+    """float32 [rows, groups * GROUP]."""
+    bits, codes = np.ascontiguousarray(blocks[..., :2]).view(np.uint16), blocks[..., 2:]
+    if format == "int8":
         values = codes.view(np.int8).astype(np.float32)
     else:
         values = np.concatenate([codes & 15, codes >> 4], axis=-1) - zero_point(bits)
     values *= bits.view(np.float16)
-    return values.reshape(len(values), values.shape[1] * GROUP)[:, : weight.columns]
+    return values.reshape(len(values), values.shape[1] * GROUP)
 
 
 def _search(format: str, groups: np.ndarray, trials: np.ndarray) -> np.ndarray:

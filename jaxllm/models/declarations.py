@@ -1,0 +1,45 @@
+"""How a model says where each parameter comes from. The loader, the planner and the shard plan all work from these."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+# Which stages hold a parameter: each for its own layers, the first, the last, or the first and the last.
+Place = Literal["layers", "first", "last", "ends"]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a checkpoint, or a weight and its bias."""
+
+    name: str  # without the model's prefix; {} stands for the layer
+    rows: str | tuple[str, ...]  # the logical axis of its outputs, or several if it holds several projections
+    transposed: bool = False  # it is saved as [inputs, outputs]
+    interleaved: bool = False  # its projections take turns for each KV head, and do not follow one another whole
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return (self.rows,) if isinstance(self.rows, str) else self.rows
+
+    def in_layer(self, layer: int) -> "Stored":
+        return replace(self, name=self.name.format(layer))
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One parameter: a stack of matrices, or of vectors, with a slot for each of a stage's layers."""
+
+    tensors: tuple[Stored, ...]  # fused in this order, except at the "ends": one is the first stage's, one the last's
+    columns: str | None = None  # the logical axis of a matrix's inputs
+    role: str | None = None  # tells the quantizer what a matrix does; None is never quantized
+    place: Place = "layers"
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        """The logical axes that lie end to end in one slot's rows."""
+        fused = self.tensors[:1] if self.place == "ends" else self.tensors
+        return tuple(axis for tensor in fused for axis in tensor.axes)
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Of the stack, for its PartitionSpec."""
+        return ("layers" if self.place == "layers" else "ends", self.rows[0], *([self.columns] if self.columns else []))

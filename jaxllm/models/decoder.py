@@ -1,0 +1,92 @@
+"""What an architecture provides: its config reading, its parameters with their checkpoint names, and its maths."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+from flax import nnx
+
+from jaxllm.base.jsonfile import Settings
+from jaxllm.mesh.plan import Dimensions
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.declarations import Declaration
+from jaxllm.models.layers import Vocabulary
+from jaxllm.models.shard import Shard
+
+# Causal attention over the sequence so far, scaled by head_dim ** -0.5, with the config's RoPE, ALiBi and window.
+# q [tokens, heads, head_dim], k and v [tokens, kv_heads, head_dim] -> [tokens, heads * head_dim]
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+class Decoder(nnx.Module):
+    """A model is its vocabulary's `embed`, then `enter`, `block` for each layer, and `head`, on [tokens, width].
+
+    The constructor declares one layer's parameters. Each is held as a stack, and `shard` says which layer is running.
+    """
+
+    prefix: ClassVar[str]  # of its tensors' names, in checkpoints that have one
+    ignored: ClassVar[tuple[str, ...]] = ()  # patterns, as in fnmatch, for saved buffers that follow from the config
+    default_eos_token_ids: ClassVar[tuple[int, ...]] = ()  # for a config that names none
+    config: ModelConfig
+    vocabulary: Vocabulary
+
+    @classmethod
+    @abstractmethod
+    def read_config(cls, settings: Settings) -> ModelConfig: ...
+
+    @abstractmethod
+    def __init__(self, config: ModelConfig) -> None: ...
+
+    def enter(self, x: jax.Array, positions: jax.Array, shard: Shard) -> jax.Array:
+        """Input embeddings -> the input of the first block."""
+        return x
+
+    @abstractmethod
+    def block(self, x: jax.Array, attend: Attend, shard: Shard) -> jax.Array: ...
+
+    @abstractmethod
+    def head(self, x: jax.Array, shard: Shard) -> jax.Array:
+        """The last block's output -> float32 logits."""
+
+    def axis_sizes(self) -> dict[str, int]:
+        """The size of each logical axis. An architecture may change or add some; its own are never split."""
+        config = self.config
+        return {
+            "vocab": config.vocab_size,
+            "embedding": config.embedding_size,
+            "positions": config.max_position_embeddings,
+            "hidden": config.hidden_size,
+            "heads": config.num_attention_heads * config.head_dim,
+            "kv_heads": config.num_key_value_heads * config.head_dim,
+            "head_dim": config.head_dim,
+            "mlp": config.intermediate_size,
+        }
+
+    # The rest is the same for every architecture.
+
+    def split_heads(self, projections: list[jax.Array]) -> list[jax.Array]:
+        """Each [tokens, heads * head_dim] -> [tokens, heads, head_dim], for as many heads as this device has."""
+        return [x.reshape(len(x), -1, self.config.head_dim) for x in projections]
+
+    def declarations(self) -> dict[str, Declaration]:
+        """By each parameter's dotted path in the model."""
+        return {_dotted(path): weight.declaration for path, weight in nnx.to_flat_state(nnx.state(self))}
+
+    def dimensions(self) -> Dimensions:
+        sizes = self.axis_sizes()
+        in_a_layer = sum(
+            sum(sizes[axis] for axis in matrix.rows) * sizes[matrix.columns]
+            for matrix in self.declarations().values()
+            if matrix.columns and matrix.place == "layers"
+        )
+        return Dimensions(sizes, self.config.num_hidden_layers, sizes["vocab"] * sizes["embedding"] / in_a_layer)
+
+    def bind(self, params: Mapping[str, Any]) -> Self:
+        """A copy of the model that holds `params`, which has the keys of `declarations`."""
+        graph, state = nnx.split(self)
+        return nnx.merge(graph, nnx.map_state(lambda path, weight: weight.replace(params[_dotted(path)]), state))
+
+
+def _dotted(path: tuple) -> str:
+    return ".".join(map(str, path))

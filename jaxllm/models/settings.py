@@ -1,0 +1,67 @@
+"""Readers for the settings of config.json that many architectures have. Each checks what it reads."""
+
+from jaxllm.base.jsonfile import Settings
+
+MAX_LAYERS = 4096
+MAX_HEAD_DIM = 4096
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def spelling(settings: Settings, *keys: str) -> str:
+    """The first of several names for one setting that the config has, or else the last."""
+    return next((key for key in keys if settings.has(key)), keys[-1])
+
+
+def require(settings: Settings, key: str, value: object) -> None:
+    """Refuse a setting that changes the result, unless it is absent or has the one value that is implemented."""
+    if settings.has(key) and settings.values[key] != value:
+        raise settings.wrong(key, f"{str(value).lower()} (nothing else is implemented)")
+
+
+def read_activation(settings: Settings, key: str, default: str) -> str:
+    name = settings.text(key, default)
+    if name not in _ACTIVATIONS:
+        raise settings.wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def even_head_dim(settings: Settings, hidden: int, heads: int) -> int:
+    """For a model whose heads share the hidden size equally."""
+    if hidden % heads or hidden // heads > MAX_HEAD_DIM:
+        raise settings.error(f"a hidden size of {hidden} cannot be split into {heads} attention heads; check both")
+    return hidden // heads
+
+
+def read_kv_heads(settings: Settings, heads: int, default: int | None = None) -> int:
+    """A null means one for each query head. So does a missing value, unless the architecture has a `default`."""
+    key = "num_key_value_heads"
+    kv_heads = settings.size(key, heads if key in settings.values else default or heads)
+    if heads % kv_heads:
+        raise settings.wrong(key, f"a divisor of num_attention_heads ({heads})")
+    return kv_heads
+
+
+def read_windows(settings: Settings, layers: int, enabled: bool = True, first: int = 0) -> tuple[int, ...]:
+    """Layers from `first` on slide, unless layer_types lists them. A null window is none; a missing one is 4096."""
+    enabled = enabled and settings.values.get("sliding_window", 4096) is not None
+    window = settings.size("sliding_window", 4096) if enabled else 0
+    if not settings.has("layer_types"):
+        return tuple(window if layer >= first else 0 for layer in range(layers))
+    expected = f"a list of {layers} entries, each full_attention or sliding_attention"
+    kinds = settings.get("layer_types", None, list, expected)
+    if len(kinds) != layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        raise settings.wrong("layer_types", expected)
+    if "sliding_attention" in kinds and not window:
+        raise settings.error(
+            "layer_types has sliding_attention, but there is no window; set sliding_window and enable it"
+        )
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)

@@ -1,0 +1,82 @@
+"""Which part of which tensor goes where in a device's parameters. It all follows from declarations; nothing is read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxllm.kernels.formats import Format, Layout
+from jaxllm.mesh.plan import ShardPlan, Split
+from jaxllm.models.declarations import Declaration, Stored
+from jaxllm.weights.source import Slice
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A slice to read, and where its rows go."""
+
+    part: Slice
+    moves: list[tuple[int, slice | np.ndarray]]  # the row of the slot at which some of the slice's rows start
+
+
+def slots_of(declaration: Declaration, plan: ShardPlan, stage: int) -> list[list[Stored]]:
+    """For each slot that a stage fills, the tensors that are fused into it."""
+    first, last = stage == 0, stage == plan.shape.stages - 1
+    if declaration.place == "ends":
+        held = [tensor for tensor, here in zip(declaration.tensors, (first, last), strict=True) if here]
+        return [[tensor] for tensor in dict.fromkeys(held)]  # once if tied
+    layers = {"layers": plan.layers[stage], "first": range(first), "last": range(last)}[declaration.place]
+    return [[tensor.in_layer(layer) for tensor in declaration.tensors] for layer in layers]
+
+
+def slot_count(declaration: Declaration, plan: ShardPlan, stage: int | None = None) -> int:
+    """The slots that a stage fills. By default, those of the fullest: shards have one shape, so all have as many."""
+    if declaration.place == "layers":
+        return plan.slots if stage is None else len(plan.layers[stage])
+    return max(
+        len(slots_of(declaration, plan, one)) for one in ((0, plan.shape.stages - 1) if stage is None else (stage,))
+    )
+
+
+def column_split(declaration: Declaration, plan: ShardPlan, format: Format) -> Split | None:
+    if declaration.columns is None:
+        return None
+    split = plan.splits[declaration.columns]
+    return split.widened() if format.quantized else split
+
+
+def slot_layout(declaration: Declaration, plan: ShardPlan, format: Format) -> Layout:
+    """One slot on one device, padding included. A vector has one column."""
+    columns = column_split(declaration, plan, format)
+    return Layout(format, sum(plan.splits[axis].width for axis in declaration.rows), columns.width if columns else 1)
+
+
+def cuts_of(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | None) -> list[Cut]:
+    """What the device `rank` of a stage reads for one slot.
+
+    A slot holds the device's share of each projection, padded to that axis's width. A tensor with several projections
+    holds them whole, one after another, or else interleaved: a run of rows for each KV head, with that head's share of
+    every projection in turn. Then one slice of whole runs serves them all.
+    """
+    if columns and not columns.ranges[rank]:
+        return []
+    cuts: dict[Slice, Cut] = {}
+    row_in_slot, kv_heads = 0, plan.splits["kv_heads"].size // plan.splits["head_dim"].size
+    for tensor in tensors:
+        splits = [plan.splits[axis] for axis in tensor.axes]
+        shares = [split.size // kv_heads if tensor.interleaved else split.size for split in splits]
+        for index, (split, share) in enumerate(zip(splits, shares, strict=True)):
+            if own := split.ranges[rank]:
+                rows, picked = _locate(own, sum(shares[:index]), share, sum(shares) if tensor.interleaved else None)
+                part = Slice(tensor.name, rows, columns.ranges[rank] if columns else None)
+                cuts.setdefault(part, Cut(part, [])).moves.append((row_in_slot, picked))
+            row_in_slot += split.width
+    return list(cuts.values())
+
+
+def _locate(own: range, offset: int, share: int, run: int | None) -> tuple[range, slice | np.ndarray]:
+    """A tensor's rows that cover the rows `own` of one projection, and which of them those are."""
+    if run is None:
+        return range(offset + own.start, offset + own.stop), slice(None)
+    runs, within = np.divmod(own, share)
+    first, last = int(runs[0]), int(runs[-1])
+    return range(first * run, (last + 1) * run), (runs - first) * run + offset + within

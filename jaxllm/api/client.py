@@ -16,9 +16,9 @@ from jaxllm.api.rpc.connection import Connection
 from jaxllm.api.rpc.options import DEFAULT_PORT, ClientOptions
 from jaxllm.api.rpc.outcomes import error_for
 from jaxllm.base.declare import boolean, refuse
-from jaxllm.engine.forward import Pass
 from jaxllm.engine.intake import Messages, is_chat
 from jaxllm.engine.outputs import Chunk, Score, join_chunks
+from jaxllm.engine.passes import Pass
 from jaxllm.engine.sampling import Sampling
 
 _BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}

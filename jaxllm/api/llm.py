@@ -14,13 +14,14 @@ from jaxllm.api.methods import Methods, Samplings, TemplateKwargs
 from jaxllm.api.prompts import samplings, split_prompts
 from jaxllm.base.declare import check_names
 from jaxllm.base.options import DEFAULT_MODEL, Options
+from jaxllm.engine.batch import Kind
 from jaxllm.engine.calls import run_all, run_streaming
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.forward import Pass
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import SCORING, Messages, Prompt
 from jaxllm.engine.outputs import Chunk, Score, join_chunks, to_score
-from jaxllm.engine.request import Kind, Pinned
+from jaxllm.engine.passes import Pass
+from jaxllm.engine.request import Pinned
 from jaxllm.engine.sampling import Sampling
 from jaxllm.mesh.hosts import all_hosts
 from jaxllm.models.config import ModelConfig
@@ -140,7 +141,7 @@ class LLM(Methods):
 
         The very last token is never run, so a sequence may have one more than `max_context`.
         """
-        kind, requests = Kind(range(self.config.num_hidden_layers)), []
+        kind, requests = Kind(0, self.config.num_hidden_layers), []
         for ids, count in endings:
             ids = self._engine.intake.token_ids(ids, "prompt")
             requests.append(Generation(kind, ids, SCORING, len(ids), (), unscored=max(len(ids) - count - 1, 0)))

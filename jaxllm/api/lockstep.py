@@ -26,6 +26,7 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument, Overloaded, Unavailable
 from jaxllm.engine.engine import Engine
+from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.step import Runner
@@ -51,7 +52,8 @@ class Lockstep(Engine):
         with collective_call(self.hosts, "the first chunk of a stream", {"being open": not self.stopped.done()}):
             # Garbage is collected at different times, so what any process has dropped is dropped here by all.
             dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-            inputs = _digest([(str(r.tokens), r.pinned and self._numbers.get(r.pinned)) for r in requests])
+            prompts = [str(request.tokens) for request in requests if isinstance(request, Generation)]
+            inputs = _digest([prompts, [r.pinned and self._numbers.get(r.pinned) for r in requests]])
             digests, gone = zip(*self.hosts.gather([inputs, dropped]), strict=True)
             self._drop({number for own in gone for number in own})
             if len(set(digests)) > 1:

@@ -14,8 +14,8 @@ from jaxllm.api.prompts import split_conversations, split_prompts
 from jaxllm.base.arrays import split_arrays
 from jaxllm.base.declare import boolean, real, refuse
 from jaxllm.base.errors import Aborted, InvalidArgument
-from jaxllm.engine.forward import Pass
 from jaxllm.engine.intake import Messages, Prompt
+from jaxllm.engine.passes import Pass
 from jaxllm.engine.sampling import Sampling
 
 Samplings = Sampling | Sequence[Sampling] | None

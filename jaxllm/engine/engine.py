@@ -127,9 +127,7 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         """Empty the prefix cache, for new weights. Call it through `between_steps`."""
-        self._scheduler.pool.forget()
-        for request in self._scheduler.running:
-            request.cacheable = False
+        self._scheduler.forget_prefixes()
 
     def load(self) -> Load:
         scheduler = self._scheduler

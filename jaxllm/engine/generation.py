@@ -8,17 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxllm.engine.batch import Kind, MicroBatch
 from jaxllm.engine.outputs import Chunk, Timing, Usage
-from jaxllm.engine.request import NO_ADJUSTMENTS, Kind, Request
+from jaxllm.engine.pages import page_key
+from jaxllm.engine.request import Request
 from jaxllm.engine.sampling import Sampling
-from jaxllm.engine.step import ADJUSTMENT
+from jaxllm.engine.step import ADJUSTMENT, PAGE_SIZE
 from jaxllm.text.stream import TextStream
+
+_NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
 
 
 class Generation(Request):
     """Its sink gets a Chunk for each token."""
-
-    cacheable = True
 
     def __init__(
         self,
@@ -31,7 +33,12 @@ class Generation(Request):
         echo: str = "",
         unscored: int = 0,  # how many of the prompt's first scores are not wanted
     ) -> None:
-        super().__init__(kind, list(prompt), sampling.priority)
+        super().__init__(kind, sampling.priority)
+        self.tokens = list(prompt)
+        self.cacheable = True  # whether its pages may enter the prefix cache
+        self.cached_tokens = 0  # that came from there
+        self.remembered = 0  # how many of its pages have been offered to it
+        self._page_keys: list[bytes] = []
         self.sampling = sampling
         self.prompt_length = len(prompt)
         self.max_length = max_length  # of prompt and output together
@@ -52,7 +59,7 @@ class Generation(Request):
         )
         # How often each adjusted token was generated. Those of the prompt and the biases start at zero.
         self._counts = Counter(dict.fromkeys(prompt if sampling.repetition_penalty != 1 else (), 0))
-        self._awaited_row = 0
+        self._awaited_row = 0  # of the last step that samples for it
         self._first_token: float | None = None
 
     @property
@@ -63,39 +70,65 @@ class Generation(Request):
 
     @property
     def reusable(self) -> int:
+        """How many leading positions need no logits, and so may come from the prefix cache."""
         return self._unscored.start if self._unscored else len(self.tokens) - 1
 
-    def available(self, runs_ahead: bool) -> int:
+    def page_keys(self, count: int) -> list[bytes]:
+        """What the prefix cache calls its first `count` pages."""
+        keys = self._page_keys
+        while (page := len(keys)) < count:
+            keys.append(page_key(keys[-1] if page else b"", self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]))
+        return keys[:count]
+
+    def schedulable(self, runs_ahead: bool) -> int:
+        """Every known token, and perhaps one that is not known yet.
+
+        If the engine waited for each token before it scheduled the next step, the devices would idle meanwhile. So
+        once all known tokens are scheduled, it also schedules the one that the step in flight will sample. The runner
+        still has that step's samples, and `add_to` tells it which row to take. Penalties rule this out, as the next
+        step's adjustments depend on the token.
+
+        The last token of the answer is never fed back, since nothing is sampled after it. The exception is a prompt
+        of one token that is only echoed: it runs, because a request ends only by receiving a result.
+        """
         known = len(self.tokens)
         if runs_ahead and self.scheduled == known and not self._penalised:
-            known += 1  # the token that the step in flight will sample
-        # The last token is never fed back. A lone token that only asks to be echoed is, to be scheduled at all.
+            known += 1
         return min(known, max(self.max_length - 1, 1))
 
-    def inputs(self, start: int, stop: int) -> list[int]:
-        return self.tokens[start:stop] or [-1 - self._awaited_row]
+    def add_to(self, batch: MicroBatch, stop: int) -> None:
+        """Most positions only fill the KV cache. Those that need logits each take one of the step's few rows.
 
-    def fit(self, start: int, stop: int, rows: int) -> int:
-        if self._unscored:
-            return min(stop, max(start, self._unscored.start) + rows)
-        return stop if rows else start
-
-    def rows(self, start: int, stop: int, index: int, row: int) -> list[tuple]:
-        scored = range(max(start, self._unscored.start), min(stop, self._unscored.stop))
-        rows = [(index + p - start, *self._settings, self.tokens[p + 1]) for p in scored]
+        A position needs them to score the prompt's next token, or, if it is the last known one, to sample.
+        """
+        start, unscored, lengths = self.scheduled, self._unscored, batch.lengths
+        free_rows = batch.limits.max_rows - lengths["rows"]
+        if unscored:
+            stop = min(stop, max(start, unscored.start) + free_rows)
+        elif not free_rows:
+            return
+        adjustments = self._adjustments() if self._samples_at(stop) else _NO_ADJUSTMENTS
+        if stop == start or lengths["adjustments"] + len(adjustments) > batch.limits.max_adjustments:
+            return
+        tokens = self.tokens[start:stop] or [-1 - self._awaited_row]
+        offset = lengths["tokens"] - start  # from a position to its place in the step
+        scored = range(max(start, unscored.start), min(stop, unscored.stop))
+        rows = [(offset + position, *self._settings, self.tokens[position + 1]) for position in scored]
+        ends = [lengths["adjustments"]] * len(rows)
         if self._samples_at(stop):
-            self._awaited_row = row + len(rows)
-            rows.append((index + stop - 1 - start, *self._settings, -1))
-        return rows
+            self._awaited_row = adjustments["row"] = lengths["rows"] + len(rows)
+            rows.append((offset + stop - 1, *self._settings, -1))
+            ends.append(lengths["adjustments"] + len(adjustments))
+        batch.add(self, stop, tokens=tokens, rows=rows, adjustments=adjustments, adjustment_starts=ends)
 
     def _samples_at(self, stop: int) -> bool:
         return len(self.tokens) <= stop < self.max_length
 
-    def adjustments(self, stop: int) -> np.ndarray:
+    def _adjustments(self) -> np.ndarray:
         options, counts = self.sampling, self._counts
         biases = options.logit_bias or {}
-        if not (counts or biases) or not self._samples_at(stop):
-            return NO_ADJUSTMENTS
+        if not (counts or biases):
+            return _NO_ADJUSTMENTS
         unseen = [token for token in biases if token not in counts]
         table = np.zeros(len(counts) + len(unseen), ADJUSTMENT)
         table["token"] = tokens = [*counts, *unseen]

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxllm.base.declare import boolean, refuse
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.batch import Kind
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.request import Kind
 from jaxllm.engine.sampling import Sampling
 from jaxllm.models.config import ModelConfig
 from jaxllm.text.stream import TextStream
@@ -58,7 +58,7 @@ class Intake:
             text = TextStream(self.tokenizer, ids, sampling.stop)
             if sampling.echo:
                 echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
-        kind = Kind(range(self.config.num_hidden_layers))
+        kind = Kind(0, self.config.num_hidden_layers)
         return Generation(kind, ids, sampling, min(wanted, self.max_context), ends, text, echo)
 
     def prompt_ids(self, prompt: Prompt | Messages, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:

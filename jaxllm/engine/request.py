@@ -10,19 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.base.errors import JaxllmError
-from jaxllm.engine.pages import page_key, pages_for
-from jaxllm.engine.step import ADJUSTMENT, PAGE_SIZE, Output
-
-NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
-
-
-@dataclass(frozen=True)
-class Kind:
-    """Requests of one kind can share a step."""
-
-    layers: range
-    output: Output = Output.SAMPLES
-    hidden_input: bool = False
+from jaxllm.engine.batch import Kind, MicroBatch
 
 
 @dataclass(eq=False)
@@ -38,19 +26,19 @@ class Pinned:
 
 
 class Request(abc.ABC):
-    """Only the engine's thread touches a request once it is submitted.
+    """A sequence of positions for the scheduler to cut into pieces. There are generations, and there are passes.
 
-    Set `sink` first. It is called on that thread, so it must not block. It gets the request's results, and
-    nothing after the last one or after a JaxllmError. `done` is already set when it gets either.
+    Only the engine's thread touches a request once it is submitted. Set `sink` first. It is called on that thread, so
+    it must not block. It gets the request's results, and nothing after the last one or after a JaxllmError. `done` is
+    already set when it gets either.
     """
 
     pinned: Pinned | None = None
-    cacheable = False  # whether its pages may enter the prefix cache
+    uses_pages = True
 
-    def __init__(self, kind: Kind, tokens: list[int], priority: int = 0) -> None:
+    def __init__(self, kind: Kind, priority: int = 0) -> None:
         self.sink: Callable[[Any], None] = lambda result: None
         self.kind = kind
-        self.tokens = tokens
         self.priority = priority
         self.arrived = time.monotonic()
         self.started: float | None = None
@@ -60,48 +48,15 @@ class Request(abc.ABC):
         self.scheduled = 0  # positions given to the runner
         self.steps_in_flight = 0
         self.last_step = -1
-        self.cached_tokens = 0
-        self.remembered = 0  # pages offered to the prefix cache
-        self._keys: list[bytes] = []
-
-    @property
-    def reusable(self) -> int:
-        """How many leading positions need no output, and so may come from the prefix cache."""
-        return 0
 
     @abc.abstractmethod
-    def available(self, runs_ahead: bool) -> int:
+    def schedulable(self, runs_ahead: bool) -> int:
         """The position up to which input can be scheduled now."""
+
+    @abc.abstractmethod
+    def add_to(self, batch: MicroBatch, stop: int) -> None:
+        """Add the positions from `scheduled` to `stop`, or as many of them as fit, which may be none."""
 
     @abc.abstractmethod
     def receive(self, start: int, stop: int, output: np.ndarray) -> None:
         """Take this request's part of a step's result."""
-
-    def pages_for(self, length: int) -> int:
-        """How many pages it needs to reach `length`."""
-        return pages_for(length)
-
-    def inputs(self, start: int, stop: int) -> list[int] | np.ndarray:
-        return self.tokens[start:stop]
-
-    def fit(self, start: int, stop: int, rows: int) -> int:
-        """Shorten a piece so that it needs at most `rows` rows of logits, and return its new end."""
-        return stop
-
-    def rows(self, start: int, stop: int, index: int, row: int) -> list[tuple]:
-        """The ROWs of a piece that is placed at token `index` and row `row` of a step."""
-        return []
-
-    def adjustments(self, stop: int) -> np.ndarray:
-        """The ADJUSTMENTs for the last row of a piece."""
-        return NO_ADJUSTMENTS
-
-    def rewind(self) -> None:
-        """Forget all progress on the device: the pages are gone."""
-        self.pages, self.scheduled, self.remembered, self.steps_in_flight = [], 0, 0, 0
-
-    def page_keys(self, count: int) -> list[bytes]:
-        while (page := len(self._keys)) < count:
-            tokens = self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
-            self._keys.append(page_key(self._keys[-1] if page else b"", tokens))
-        return self._keys[:count]

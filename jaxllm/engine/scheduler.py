@@ -5,7 +5,8 @@ import time
 import numpy as np
 
 from jaxllm.engine.batch import MicroBatch
-from jaxllm.engine.pages import PagePool
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.pages import PagePool, pages_for
 from jaxllm.engine.queue import Queue
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.step import PAGE_SIZE, Limits
@@ -53,30 +54,26 @@ class Scheduler:
     def restart(self, limits: Limits) -> None:
         """Start over with an empty pool: steps in flight are void, and running requests will be recomputed."""
         for request in reversed(self.running):
-            request.rewind()
-            self.waiting.add_first(request)
+            self._requeue(request)
         self.limits, self.pool, self.running = limits, PagePool(limits.pages), []
 
     def schedule(self) -> MicroBatch | None:
+        """The next step, or None if nothing can run until one is collected.
+
+        Running requests get their pages first, and newer ones are preempted if there are too few. A step serves one
+        kind of request, and the kinds take turns: the request that has gone longest without a step chooses. One
+        that is suspected of crashing the runner gets a step to itself, so that another crash proves it.
+        """
         self.short_of_pages = False
-        ready = self._reserve()
-        if not ready and not (ready := self._admit()):
+        ready = self._reserve() or self._admit()
+        if not ready:
             return None
-        if alone := [request for request in ready if request in self.suspects.alone][:1]:
-            ready = alone
-        # Kinds take turns: the one that has gone longest without a step is next.
-        batch = MicroBatch(min(ready, key=lambda request: request.last_step).kind, self.limits)
-        ready = [request for request in ready if request.kind == batch.kind]
-
-        # Decoding goes first, spread over the stages so that each has a micro-batch to work on.
-        decoding = sorted((r for r in ready if self._left(r) == 1), key=lambda request: request.last_step)
-        prefilling = [request for request in ready if self._left(request) > 1]
-        for request in decoding[: -(-len(self.running) // self.limits.stages)]:
-            batch.add(request, 1)
-        while batch.room and (prefilling or (not alone and (prefilling := self._admit()))):
-            if (request := prefilling.pop(0)).kind == batch.kind and (alone or request not in self.suspects.alone):
-                batch.add(request, self._chunk(request, batch.room, others=bool(prefilling or self.waiting)))
-
+        if suspect := next((request for request in ready if request in self.suspects.alone), None):
+            batch = MicroBatch(suspect.kind, self.limits)
+            self._give(batch, suspect, others=bool(self.waiting))
+        else:
+            batch = MicroBatch(min(ready, key=lambda request: request.last_step).kind, self.limits)
+            self._fill(batch, [request for request in ready if request.kind == batch.kind])
         for piece in batch.pieces:
             request = piece.request
             request.scheduled, request.last_step = piece.stop, self.steps
@@ -85,24 +82,49 @@ class Scheduler:
         self.steps += 1
         return batch
 
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache, and keep out the pages that running requests have already filled."""
+        self.pool.forget()
+        for request in self.running:
+            if isinstance(request, Generation):
+                request.cacheable = False
+
     def complete(self, batch: MicroBatch, result: np.ndarray) -> None:
         for piece in batch.pieces:
             request = piece.request
             request.steps_in_flight -= 1
-            if self._prefix_cache and request.cacheable and not request.done:
+            if isinstance(request, Generation) and not request.done:
                 self._remember(request, piece.stop // PAGE_SIZE)
             if not request.done:
                 request.receive(piece.start, piece.stop, result[piece.output])
             if request.done:
                 self.remove(request)
 
-    def _left(self, request: Request) -> int:
-        return request.available(self.limits.runs_ahead) - request.scheduled
+    def _fill(self, batch: MicroBatch, ready: list[Request]) -> None:
+        """Decoding requests go first, with a token each, so that a long prompt never stalls a stream.
 
-    def _chunk(self, request: Request, room: int, others: bool) -> int:
-        """A long prompt leaves a quarter of the step to those behind it."""
-        left = self._left(request)
-        return room - room // 4 if others and left > 2 * self.limits.max_step_tokens else left
+        On a pipeline a step takes only its share of them, which leaves a micro-batch for each other stage. The room
+        that is left goes to prompts: those already begun, then waiting ones, which start here.
+        """
+        decoding = sorted((r for r in ready if self._left(r) == 1), key=lambda request: request.last_step)
+        prefilling = [request for request in ready if self._left(request) > 1]
+        for request in decoding[: -(-len(self.running) // self.limits.stages)]:
+            self._give(batch, request)
+        while batch.room and (prefilling := prefilling or self._admit()):
+            request = prefilling.pop(0)
+            if request.kind == batch.kind and request not in self.suspects.alone:
+                self._give(batch, request, others=bool(prefilling or self.waiting))
+
+    def _give(self, batch: MicroBatch, request: Request, others: bool = False) -> None:
+        """Give a request the room that it can use. A long prompt leaves a quarter to any `others` behind it."""
+        room, left = batch.room, self._left(request)
+        if others and left > 2 * self.limits.max_step_tokens:
+            room -= room // 4
+        if room:
+            request.add_to(batch, request.scheduled + min(left, room))
+
+    def _left(self, request: Request) -> int:
+        return request.schedulable(self.limits.runs_ahead) - request.scheduled
 
     def _reserve(self) -> list[Request]:
         """Give the running requests pages for their next tokens, and return those that can go on."""
@@ -113,7 +135,7 @@ class Scheduler:
             index += 1
             if request is doomed or (left := self._left(request)) <= 0:
                 continue
-            missing = request.pages_for(request.scheduled + left) - len(request.pages)
+            missing = pages_for(request.scheduled + left) - len(request.pages) if request.uses_pages else 0
             while missing > self.pool.free:
                 self.short_of_pages = True
                 victim = next((r for r in reversed(self.running[index:]) if not r.pinned), None)
@@ -130,36 +152,42 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self.running.remove(request)
         self.pool.release(request.pages)
-        request.rewind()
-        self.waiting.add_first(request)
+        self._requeue(request)
         self.preemptions += 1
+
+    def _requeue(self, request: Request) -> None:
+        """Its pages are gone, so it starts again from its tokens, ahead of the others that wait."""
+        request.pages, request.scheduled, request.steps_in_flight = [], 0, 0
+        self.waiting.add_first(request)
 
     def _admit(self) -> list[Request]:
         """Start the first waiting request, if there are pages for all of its input."""
         if not self.waiting or self.short_of_pages or len(self.running) >= self.limits.max_running:
             return []
         request = self.waiting.first()
-        length = request.available(False)
-        reusable = min(request.reusable, length - 1) // PAGE_SIZE if self._prefix_cache else 0
-        shared = self.pool.lookup(request.page_keys(reusable))
-        pages = self.pool.claim(request.pages_for(length) - len(shared), shared)
+        length, shared = request.schedulable(False), []
+        if self._prefix_cache and isinstance(request, Generation):
+            shared = self.pool.lookup(request.page_keys(min(request.reusable, length - 1) // PAGE_SIZE))
+        pages = self.pool.claim(pages_for(length) - len(shared) if request.uses_pages else 0, shared)
         if pages is None:
             self.short_of_pages = True
             return []
         self.waiting.discard(request)
         self.running.append(request)
-        request.pages, request.remembered, request.scheduled = pages, len(shared), len(shared) * PAGE_SIZE
+        request.pages, request.scheduled = pages, len(shared) * PAGE_SIZE
         if request.pinned:
             request.pinned.pages = pages
-        if request.started is None:
-            request.started = time.monotonic()
-            request.cached_tokens = request.scheduled
-            self.prompt_tokens += len(request.tokens)
-            self.cached_tokens += request.scheduled
+        if isinstance(request, Generation):
+            request.remembered = len(shared)
+            if request.started is None:
+                request.cached_tokens = request.scheduled
+                self.prompt_tokens += len(request.tokens)
+                self.cached_tokens += request.scheduled
+        request.started = request.started or time.monotonic()
         return [request]
 
-    def _remember(self, request: Request, full: int) -> None:
-        if full > request.remembered:
+    def _remember(self, request: Generation, full: int) -> None:
+        if self._prefix_cache and request.cacheable and full > request.remembered:
             for index, key in enumerate(request.page_keys(full)[request.remembered :], request.remembered):
                 self.pool.remember(key, request.pages[index])
             request.remembered = full

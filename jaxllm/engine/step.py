@@ -1,8 +1,9 @@
 """What passes between the engine, which decides, and a runner, which computes."""
 
 import enum
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -39,18 +40,52 @@ class Output(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Step:
-    """One micro-batch: pieces of several sequences, laid end to end."""
+class ArraySpec:
+    """One of a Step's arrays. Its axes name the sizes that a runner pads it to."""
 
-    tokens: np.ndarray  # int32 [tokens]; -1 - r stands for what row r of the previous step samples
-    positions: np.ndarray  # int32 [tokens]
-    starts: np.ndarray  # int32 [sequences + 1]
-    pages: np.ndarray  # int32 [sequences, longest page table]
-    rows: np.ndarray  # ROW [rows]
-    adjustments: np.ndarray  # ADJUSTMENT [adjustments], at most one for each row and token
-    layers: range
-    output: Output = Output.SAMPLES
-    hidden: np.ndarray | None = None  # float32 [tokens, width], in place of `tokens`
+    dtype: np.dtype
+    axes: tuple[str, ...]
+    bounds: bool = False  # it has where each entry of its axis starts and the last one ends, so it is one longer
+    only_for: Literal["first", "last"] | None = None  # it is large, mostly empty, and sent to just this stage
+
+    def join(self, parts: Sequence[Any]) -> np.ndarray:
+        """Lay lists or arrays end to end. Rows that are shorter than the longest end in zeros."""
+        width = [max((len(part[0]) for part in parts), default=0)] if len(self.axes) == 2 else []
+        joined, start = np.zeros((self.bounds + sum(map(len, parts)), *width), self.dtype), int(self.bounds)
+        for part in parts:
+            place = joined[start : start + len(part)]
+            (place[:, : len(part[0])] if width else place)[...] = part
+            start += len(part)
+        return joined
+
+
+def _array(dtype: Any, *axes: str, **options: Any) -> Any:
+    return field(metadata={"spec": ArraySpec(np.dtype(dtype), axes, **options)})
+
+
+@dataclass(frozen=True)
+class Step:
+    """One micro-batch: pieces of several sequences, laid end to end.
+
+    These fields are the one schema of a step. The engine gathers it, hosts send it, and the runner pads, packs and
+    unpacks it, all by what is declared here. A new array needs a line here, a request that fills it, and its use.
+    """
+
+    first_layer: int
+    stop_layer: int
+    output: Output
+    tokens: np.ndarray = _array(np.int32, "tokens")  # -1 - r stands for what row r of the previous step samples
+    positions: np.ndarray = _array(np.int32, "tokens")
+    starts: np.ndarray = _array(np.int32, "sequences", bounds=True)  # of each sequence's tokens
+    page_tables: np.ndarray = _array(np.int32, "sequences", "pages")
+    rows: np.ndarray = _array(ROW, "rows")
+    adjustment_starts: np.ndarray = _array(np.int32, "rows", bounds=True)
+    adjustments: np.ndarray = _array(ADJUSTMENT, "adjustments", only_for="last")  # at most one for a row and token
+    hidden: np.ndarray = _array(np.float32, "tokens", "width", only_for="first")  # in place of `tokens`, unless empty
+
+
+ARRAYS: dict[str, ArraySpec] = {each.name: each.metadata["spec"] for each in fields(Step) if each.metadata}
+SCALARS = tuple(each.name for each in fields(Step) if not each.metadata)
 
 
 @dataclass(frozen=True)

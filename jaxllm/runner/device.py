@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.base.progress import progress
-from jaxllm.engine.step import SAMPLE, Description, Limits, Output, Step
+from jaxllm.engine.step import ARRAYS, SAMPLE, Description, Limits, Output, Step
 from jaxllm.runner.gradient import trace_backward
 from jaxllm.runner.network import Network
-from jaxllm.runner.packet import Bucket, buckets
+from jaxllm.runner.packet import Bucket, as_columns, buckets
 from jaxllm.runner.program import HEAD_ROWS, Inputs, abstract_inputs, abstract_state, trace_head, trace_step
 from jaxllm.weights.params import Params
 
@@ -24,7 +24,7 @@ class DeviceRunner:
 
     def __init__(self, network: Network, params: Params, limits: Limits, description: Description) -> None:
         self.network, self.params, self.limits, self.description = network, params, limits, description
-        self._buckets = buckets(limits)
+        self._buckets = buckets(limits, network.width)
         self._programs: dict[Shape, Callable] = {}
         self._blank_inputs: dict[Bucket, Inputs] = {}
         with jax.set_mesh(network.mesh):  # in place of any that the user's script has set
@@ -56,7 +56,7 @@ class DeviceRunner:
         result, config = np.asarray(array), self.network.model.config
         if step.output == Output.SAMPLES:
             return result[: len(step.rows)].view(SAMPLE)[:, 0]
-        width = config.width_at(step.layers.start if step.output == Output.GRADIENT else step.layers.stop)
+        width = config.width_at(step.first_layer if step.output == Output.GRADIENT else step.stop_layer)
         hidden = result[: len(step.tokens), :width]
         return self._logits(hidden) if step.output == Output.LOGITS else hidden
 
@@ -72,13 +72,12 @@ class DeviceRunner:
 
     def _backward(self, step: Step) -> None:
         """It uses every stage twice, so the pipeline drains first."""
-        assert step.hidden is not None
         while any(self._stages):
             self._finish_oldest()
         tokens = max(1 << (len(step.tokens) - 1).bit_length(), 32)
         shape = jax.ShapeDtypeStruct((tokens, self.network.width), np.float32)
-        x, grad = np.split(step.hidden, [self.network.model.config.width_at(step.layers.start)], axis=1)
-        layers = np.array([step.layers.start, step.layers.stop], np.int32)
+        x, grad = np.split(step.hidden, [self.network.model.config.width_at(step.first_layer)], axis=1)
+        layers = np.array([step.first_layer, step.stop_layer], np.int32)
         result = self._program(tokens)(self.params, _padded(x, shape), _padded(grad, shape), layers)
         self._finished.append((step, result))
 
@@ -87,13 +86,13 @@ class DeviceRunner:
         tokens = max(len(step.tokens) for step in steps if step is not None)
         bucket = next(bucket for bucket in self._buckets if bucket.tokens >= tokens)
         program = self._program(bucket)
-        entering, finishing = steps[0], steps[-ticks]
-        _, hidden, adjustments = self._blank_inputs[bucket]  # already on the devices, so most steps send neither
-        if entering is not None and entering.hidden is not None:
-            hidden = _padded(entering.hidden, hidden)
-        if finishing is not None and len(table := finishing.adjustments):
-            adjustments = _padded(table.view(np.int32).reshape(len(table), -1), adjustments)
-        inputs = Inputs(bucket.pack(steps, ticks), hidden, adjustments)
+        finishing = steps[-ticks]
+        apart = dict(self._blank_inputs[bucket].apart)  # zeros that are on the devices, so most steps send none
+        for name, blank in apart.items():
+            step = steps[0] if ARRAYS[name].only_for == "first" else finishing
+            if step is not None and len(values := getattr(step, name)):
+                apart[name] = _padded(as_columns(values), blank)
+        inputs = Inputs(bucket.pack(steps, ticks), apart)
         self._state, samples, hidden = program(self.params, self._state, inputs)
         self._stages = [None] * ticks + steps[:-ticks]
         if finishing is not None:

@@ -12,15 +12,14 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxllm.base.mesh_shape import STAGE
-from jaxllm.engine.step import ADJUSTMENT, ROW, Limits, Output
+from jaxllm.engine.step import ARRAYS, ROW, Limits, Output
 from jaxllm.kernels.interface import SMALL_STEP, Batch
 from jaxllm.models.decoder import Decoder
 from jaxllm.runner.network import Network
-from jaxllm.runner.packet import Bucket, columns
-from jaxllm.runner.sampler import ADJUSTMENT_CHUNK, SAMPLE_WIDTH, sample
+from jaxllm.runner.packet import Bucket, Packet, columns, device_dtype
+from jaxllm.runner.sampler import SAMPLE_WIDTH, sample
 from jaxllm.weights.params import Params, on_mesh
 
-Packet = dict[str, jax.Array]
 Carried = tuple[jax.Array, jax.Array]  # from layer to layer: the activations and the cache
 
 HEAD_ROWS = 64  # of the program that gives whole rows of logits
@@ -36,8 +35,7 @@ class State(NamedTuple):
 
 class Inputs(NamedTuple):
     packets: Any  # [stages, size]
-    hidden: Any  # float32 [tokens, width], for the first stage's micro-batch
-    adjustments: Any  # int32 [entries, fields], for the micro-batch that finishes
+    apart: dict[str, Any]  # the arrays that only one stage needs: of the micro-batch that enters, or that finishes
 
 
 def abstract_state(network: Network, limits: Limits) -> State:
@@ -47,11 +45,9 @@ def abstract_state(network: Network, limits: Limits) -> State:
 
 
 def abstract_inputs(network: Network, limits: Limits, bucket: Bucket) -> Inputs:
-    return Inputs(
-        network.everywhere(jnp.int32, limits.stages, bucket.size),
-        network.everywhere(jnp.float32, bucket.tokens, network.width),
-        network.everywhere(jnp.int32, limits.max_adjustments + ADJUSTMENT_CHUNK, ADJUSTMENT.itemsize // 4),
-    )
+    names = [name for name, spec in ARRAYS.items() if spec.only_for]
+    apart = {name: network.everywhere(device_dtype(name), *bucket.shape(name)) for name in names}
+    return Inputs(network.everywhere(jnp.int32, limits.stages, bucket.size), apart)
 
 
 def trace_step(network: Network, params: Params, limits: Limits, bucket: Bucket) -> jax.stages.Traced:
@@ -107,57 +103,73 @@ def _step(
     entering = bucket.unpack(inputs.packets[0])
     x = network.on_stage(
         0,
-        lambda: _embed(network, model, entering, state.sampled, inputs.hidden),
+        lambda: _embed(network, model, entering, state.sampled, inputs.apart["hidden"]),
         lambda: state.arriving[0, : bucket.tokens],
     )
     if stages == 1:
         x, cache = _layers(network, model, entering, x, state.cache)
         finishing = entering
     else:
-        # At each tick every micro-batch moves one stage on. The call ends as the oldest leaves the last stage.
-        def tick(index: jax.Array, carried: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            origin = lax.axis_index(STAGE) - index
-            packet = bucket.unpack(jnp.where(origin >= 0, inputs.packets[origin], 0))
-            return _layers(
-                network, model, packet, lax.cond(index > 0, links.to_next_stage, jnp.copy, carried[0]), carried[1]
-            )
-
-        x, cache = lax.fori_loop(0, entering["ticks"], tick, (x, state.cache))
-        finishing = bucket.unpack(inputs.packets[stages - entering["ticks"]])
+        x, cache = _ticks(network, model, bucket, inputs.packets, x, state.cache)
+        finishing = bucket.unpack(inputs.packets[stages - entering.ticks])
 
     def nothing() -> jax.Array:
         return jnp.zeros((bucket.rows, SAMPLE_WIDTH), jnp.int32)
 
     samples = lax.cond(
-        (finishing["live_rows"] > 0) & (lax.axis_index(STAGE) == stages - 1),
-        lambda: _sample(network, model, finishing, x, inputs.adjustments),
+        (finishing.lengths["rows"] > 0) & (lax.axis_index(STAGE) == stages - 1),
+        lambda: _sample(network, model, finishing, x, inputs.apart["adjustments"]),
         nothing,
     )
     samples = links.from_last_device(samples)
     hidden, arriving = x.astype(jnp.float32), state.arriving
     if stages > 1:
-        # Handing on makes the stages wait for each other, so it must follow the head, which runs beside the other
-        # stages' layers. Only a dependence holds XLA to that: the test of the samples is always true.
-        more = (entering["ticks"] < stages) & (samples[0, 0] > jnp.iinfo(jnp.int32).min)
+        # The micro-batches that stay in the pipeline move to their next stage now, ready for the next call. That
+        # makes the stages wait for each other, so it must come after the head, which the last stage runs while the
+        # others are still in their layers. XLA orders operations only by their data, so the condition reads a
+        # sample, in a comparison that is always true.
+        more = (entering.ticks < stages) & (samples[0, 0] > jnp.iinfo(jnp.int32).min)
         arriving = arriving.at[0, : bucket.tokens].set(lax.cond(more, links.to_next_stage, jnp.copy, x))
         hidden = lax.cond(finishing["output"] != Output.SAMPLES, links.from_last_stage, jnp.zeros_like, hidden)
     return State(cache, arriving, state.sampled.at[: bucket.rows].set(samples[:, 0])), samples, hidden
 
 
+def _ticks(
+    network: Network, model: Decoder, bucket: Bucket, packets: jax.Array, x: jax.Array, cache: jax.Array
+) -> Carried:
+    """Move the pipeline on by the call's number of ticks.
+
+    All stages run this same code, and `packets[s]` is the micro-batch that stage s has when the call begins. In one
+    tick each stage runs its own layers on the micro-batch that it has. Before the next, it hands the activations to
+    the stage after it. So at tick t, stage s has the micro-batch that began at stage s - t. If s < t it has none, and
+    an empty packet runs no layers.
+
+    The host chooses the number of ticks so that the call ends as the oldest micro-batch leaves the last stage. That
+    is one tick when the pipeline is full, and one for each stage when a micro-batch is alone.
+    """
+
+    def tick(index: jax.Array, carried: Carried) -> Carried:
+        x, cache = carried
+        origin = lax.axis_index(STAGE) - index
+        packet = bucket.unpack(jnp.where(origin >= 0, packets[origin], 0))
+        x = lax.cond(index > 0, network.links.to_next_stage, jnp.copy, x)
+        return _layers(network, model, packet, x, cache)
+
+    return lax.fori_loop(0, bucket.unpack(packets[0]).ticks, tick, (x, cache))
+
+
 def _embed(network: Network, model: Decoder, packet: Packet, sampled: jax.Array, hidden: jax.Array) -> jax.Array:
-    shard, config, widen = network.shard(packet["live"]), model.config, network.widen
+    shard, config, widen = network.shard(packet.lengths["tokens"]), model.config, network.widen
     ids = jnp.where(packet["tokens"] < 0, sampled[-1 - packet["tokens"]], packet["tokens"])
-    x = jnp.where(packet["hidden_input"] == 1, hidden.astype(shard.dtype), widen(model.vocabulary.embed(ids, shard)))
+    x = jnp.where(packet.lengths["hidden"] > 0, hidden.astype(shard.dtype), widen(model.vocabulary.embed(ids, shard)))
     entered = widen(model.enter(x[:, : config.embedding_size], packet["positions"], shard))
     return jnp.where((packet["first_layer"] == 0) & (packet["stop_layer"] > 0), entered, x)
 
 
-def _layers(
-    network: Network, model: Decoder, packet: Packet, x: jax.Array, cache: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cache: jax.Array) -> Carried:
     """Run those of the packet's layers that this stage holds. An empty packet has none."""
     first, stop = network.stage_layers()
-    batch = Batch(packet["starts"], packet["positions"], packet["pages"])
+    batch = Batch(packet["starts"], packet["positions"], packet["page_tables"])
     rotation, slopes, size = network.rotation(batch.positions), network.slopes(), model.config.hidden_size
     ends = jnp.maximum(packet["first_layer"], first) - first, jnp.minimum(packet["stop_layer"], stop) - first
 
@@ -188,7 +200,7 @@ def _layers(
 
 
 def _sample(network: Network, model: Decoder, packet: Packet, x: jax.Array, adjustments: jax.Array) -> jax.Array:
-    index, live = columns(packet["rows"], ROW)["index"], packet["live_rows"]
+    index, live = columns(packet["rows"], ROW)["index"], packet.lengths["rows"]
     logits = model.head(x[index, : model.config.hidden_size], network.shard(live))
-    tables = packet["rows"], packet["positions"][index], adjustments, packet["offsets"], live
+    tables = packet["rows"], packet["positions"][index], adjustments, packet["adjustment_starts"], live
     return sample(network.kernels, network.platform, logits, *tables)

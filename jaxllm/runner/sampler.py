@@ -13,12 +13,11 @@ from jaxllm.engine.sampling import MAX_LOGPROBS
 from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE
 from jaxllm.kernels.interface import Kernels
 from jaxllm.kernels.native.kernels import NativeKernels
-from jaxllm.runner.packet import columns
+from jaxllm.runner.packet import ADJUSTMENT_CHUNK, columns
 
 Table = Mapping[str, jax.Array]  # the columns of a ROW table
 
 SAMPLE_WIDTH = SAMPLE.itemsize // 4
-ADJUSTMENT_CHUNK = 256  # entries applied at a time; the table has this many to spare at its end
 _BLOCK = 256  # the vocabulary is searched in two levels: for a block, then within it
 _MAX_REJECTIONS = 64
 

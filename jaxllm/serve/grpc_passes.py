@@ -13,7 +13,7 @@ from jaxllm.api.rpc import wire_arrays
 from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES
 from jaxllm.api.rpc.outcomes import TooLarge, statuses_of
 from jaxllm.base.errors import Aborted, InvalidArgument, Overloaded
-from jaxllm.engine.forward import Pass
+from jaxllm.engine.passes import Pass
 from jaxllm.engine.request import Pinned
 from jaxllm.models.config import ModelConfig
 from jaxllm.serve.call import Call

@@ -20,13 +20,17 @@ from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE, Output, Step
 from tests.serve.servers import until
 
 STEP = Step(
+    first_layer=1,
+    stop_layer=4,
+    output=Output.SAMPLES,
     tokens=np.array([5, -1, 7], np.int32),
     positions=np.arange(6, dtype=np.int32)[::2],
     starts=np.array([0, 3], np.int32),
-    pages=np.arange(6, dtype=np.int32).reshape(2, 3).T,
+    page_tables=np.arange(6, dtype=np.int32).reshape(2, 3).T,
     rows=np.array([(2, 2**32 - 1, 3, 0.5, 4, 0.9, 0.1, -1, -1)], ROW),
     adjustments=np.empty(0, ADJUSTMENT),
-    layers=range(1, 4),
+    adjustment_starts=np.zeros(2, np.int32),
+    hidden=np.empty((0, 0), np.float32),
 )
 NESTED = np.dtype([("a", "?"), ("b", [("c", "<i2", (2, 3))])])
 HIDDEN = np.random.default_rng(0).standard_normal((4096, 512), np.float32)

@@ -30,7 +30,7 @@ class PaperRunner:
     def submit(self, step):
         limits = self.limits
         assert len(self.in_flight) < limits.depth
-        assert 0 < len(step.tokens) <= limits.max_step_tokens and len(step.pages) <= limits.max_running
+        assert 0 < len(step.tokens) <= limits.max_step_tokens and len(step.page_tables) <= limits.max_running
         assert len(step.rows) <= limits.max_rows and len(step.adjustments) <= limits.max_adjustments
         assert step.positions.max() < limits.max_context
         assert limits.runs_ahead or step.tokens.min() >= 0
@@ -39,7 +39,7 @@ class PaperRunner:
 
     def collect(self):
         step, contexts = self.in_flight.popleft(), []
-        for sequence, table in enumerate(step.pages):
+        for sequence, table in enumerate(step.page_tables):
             for index in range(step.starts[sequence], step.starts[sequence + 1]):
                 token, position = step.tokens[index], step.positions[index]
                 token = token if token >= 0 else self.previous["token"][-1 - token]
@@ -49,7 +49,9 @@ class PaperRunner:
             return np.array([[digest(context) % 1000] for context in contexts], np.float32)
         self.previous = np.zeros(len(step.rows), SAMPLE)
         for number, (row, sample) in enumerate(zip(step.rows, self.previous, strict=True)):
-            adjusted = np.sort(step.adjustments[step.adjustments["row"] == number][["token", "add"]])
+            own = step.adjustments[step.adjustment_starts[number] : step.adjustment_starts[number + 1]]
+            assert own.tolist() == step.adjustments[step.adjustments["row"] == number].tolist()
+            adjusted = np.sort(own[["token", "add"]])
             salt = zlib.crc32(repr(adjusted.tolist()).encode(), int(row["seed_low"]))
             sample["token"] = row["target"] if row["target"] >= 0 else digest(contexts[row["index"]], salt) % VOCAB
             sample["logprob"] = -(digest(contexts[row["index"]], int(sample["token"])) % 1000)

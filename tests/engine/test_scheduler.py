@@ -6,8 +6,8 @@ import pytest
 from jaxllm import Overloaded, Sampling, Unavailable
 from jaxllm.base.errors import Aborted
 from jaxllm.engine.calls import run_all
-from jaxllm.engine.forward import Forward
 from jaxllm.engine.outputs import join_chunks
+from jaxllm.engine.passes import Forward
 from jaxllm.engine.queue import MAX_OVERTAKES
 from jaxllm.engine.request import Pinned
 from jaxllm.engine.step import Output
@@ -169,3 +169,14 @@ def test_a_runner_that_fails_ends_every_request():
     for _ in range(2):
         with pytest.raises(Unavailable, match="division by zero"):
             run_all(engine, [engine.intake.generation([1], Sampling())])
+
+
+def test_empty_ranges_at_different_layers_do_not_share_a_step():
+    """Python holds them equal, but the width of what they take may differ."""
+    engine = paper_engine()
+    for layers, width in [(range(0), 3), (range(2, 2), 5)]:
+        submit(engine, Forward(np.ones((2, width), np.float32), layers, Output.HIDDEN))
+    steps = []
+    engine.runner.submit, engine.runner.collect = steps.append, lambda: np.zeros((2, 1), np.float32)
+    drain(engine)
+    assert [(step.first_layer, step.hidden.shape) for step in steps] == [(0, (2, 3)), (2, (2, 5))]

@@ -7,7 +7,8 @@ import pytest
 from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.native.library import runnable_paths
-from jaxllm.runner.sampler import ADJUSTMENT_CHUNK, sample, sample_xla
+from jaxllm.runner.packet import ADJUSTMENT_CHUNK
+from jaxllm.runner.sampler import sample, sample_xla
 
 VOCAB, DRAWS = 600, 4096
 LOGITS = np.random.default_rng(0).normal(0, 2.5, VOCAB).astype(np.float32)

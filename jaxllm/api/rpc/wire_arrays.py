@@ -8,7 +8,7 @@ from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.base.arrays import FLOATS, named_dtype
 from jaxllm.base.declare import one_of, refuse
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.engine.forward import Pass
+from jaxllm.engine.passes import Pass
 
 _dtype = one_of("int32", "int64", *FLOATS)
 

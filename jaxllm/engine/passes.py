@@ -1,13 +1,13 @@
 """Requests for hidden states, logits and gradients. Their sinks get one list of float32 arrays."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.batch import Kind, MicroBatch
 from jaxllm.engine.intake import Intake
-from jaxllm.engine.pages import pages_for
-from jaxllm.engine.request import Kind, Pinned, Request
+from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.step import Output
 
 MAX_BACKWARD_TOKENS = 4096  # a backward pass is one step, and holds the input of every layer
@@ -26,31 +26,35 @@ class Forward(Request):
         self._ranges, self._results = [layers], list[np.ndarray]()
         if all_layers:  # an empty range gives its input back, or embeds it
             self._ranges = [layers[:0], *(range(layer, layer + 1) for layer in layers)]
-        super().__init__(Kind(self._ranges[0], output, hidden_input=x.ndim == 2), [])
+        first = self._ranges[0]
+        super().__init__(Kind(first.start, first.stop, output, hidden_input=x.ndim == 2))
+        self.uses_pages = bool(layers)
         self._x, self._layers = x, layers
         self._offset = pinned.seen[layers.start] if pinned and layers else 0
         self.pinned = pinned
         if pinned:
             pinned.length = self._offset
 
-    def pages_for(self, length: int) -> int:
-        return pages_for(length) if self._layers else 0
-
-    def available(self, runs_ahead: bool) -> int:
+    def schedulable(self, runs_ahead: bool) -> int:
         return self._offset + len(self._x)
 
-    def inputs(self, start: int, stop: int) -> np.ndarray:
-        return self._x[start - self._offset : stop - self._offset]
+    def add_to(self, batch: MicroBatch, stop: int) -> None:
+        x = self._x[self.scheduled - self._offset : stop - self._offset]
+        if self.kind.hidden_input:
+            batch.add(self, stop, tokens=[0] * len(x), hidden=x)
+        else:
+            batch.add(self, stop, tokens=x)
 
     def receive(self, start: int, stop: int, output: np.ndarray) -> None:
         if start == self._offset:
             self._result = np.empty((len(self._x), output.shape[1]), np.float32)
         self._result[start - self._offset : stop - self._offset] = output
-        if stop < self.available(False):
+        if stop < self.schedulable(False):
             return
         self._results.append(self._result)
         if len(self._results) < len(self._ranges):
-            self.kind = replace(self.kind, layers=self._ranges[len(self._results)], hidden_input=True)
+            following = self._ranges[len(self._results)]
+            self.kind = Kind(following.start, following.stop, self.kind.output, hidden_input=True)
             self._x, self.scheduled = self._result, self._offset
             return
         self.done = True
@@ -62,18 +66,17 @@ class Forward(Request):
 class Backward(Request):
     """The gradient of x, given that of the layers' output. It cannot be cut, so it is scheduled as one position."""
 
+    uses_pages = False
+
     def __init__(self, x: np.ndarray, grad: np.ndarray, layers: range) -> None:
-        super().__init__(Kind(layers, Output.GRADIENT, hidden_input=True), [])
+        super().__init__(Kind(layers.start, layers.stop, Output.GRADIENT, hidden_input=True))
         self._both = np.concatenate([x, grad], axis=1)
 
-    def pages_for(self, length: int) -> int:
-        return 0
-
-    def available(self, runs_ahead: bool) -> int:
+    def schedulable(self, runs_ahead: bool) -> int:
         return 1
 
-    def inputs(self, start: int, stop: int) -> np.ndarray:
-        return self._both
+    def add_to(self, batch: MicroBatch, stop: int) -> None:
+        batch.add(self, stop, tokens=[0] * len(self._both), hidden=self._both)
 
     def receive(self, start: int, stop: int, output: np.ndarray) -> None:
         self.done = True

@@ -10,7 +10,7 @@ pytest_plugins = ["tests.serve.fixtures"]
 
 # JAX reads these when it starts, here and in the processes that tests launch.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "10")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 # Tiny models spend their time compiling, which these make quicker. Pass XLA_FLAGS= to test without them.
 QUICK = "--xla_backend_optimization_level=0"

@@ -184,7 +184,7 @@ def test_bad_requests(llm, prompt, options, message):
     ("options", "message"),
     [
         ({"mesh": "5x1"}, "4 layers"),
-        ({"mesh": "3x3"}, "needs 9 devices, found 8 .* JAX_NUM_CPU_DEVICES=9"),
+        ({"mesh": "3x4"}, "needs 12 devices, found 10 .* JAX_NUM_CPU_DEVICES=12"),
         ({"max_context": 257}, "limit is 256"),
         ({"max_context": 100, "kv_cache_tokens": 64}, "kv_cache_tokens is 64"),
         ({"kv_cache_tokens": 2**31 - 1}, "lower kv_cache_tokens"),

@@ -1,6 +1,5 @@
 """Adapters that peft wrote, against peft's own logits."""
 
-import copy
 import json
 
 import numpy as np
@@ -9,24 +8,11 @@ from safetensors.numpy import save_file
 
 import jaxllm
 from tests import tiny
-from tests.oracle import reference, reference_logits
+from tests.oracle import reference_logits
+from tests.weights.adapters import IDS, train
 
-IDS = tiny.random_ids(16)
 SMALL = {"dtype": "float32", "max_step_tokens": 16, "kv_cache_tokens": 96}
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-def train(base, folder, **settings):
-    """Save an adapter whose every trainable tensor has moved, and return its logits."""
-    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
-    torch.manual_seed(0)
-    model = peft.get_peft_model(copy.deepcopy(reference(base)), peft.LoraConfig(r=4, lora_alpha=6, **settings)).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter += 0.05 * torch.randn_like(parameter)
-        model.save_pretrained(folder, save_embedding_layers=False)
-        return model(torch.tensor([IDS])).logits[0].numpy()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -20,7 +20,7 @@ def tensors_of(folder):
 
 
 def sharded(array):
-    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[6:])
+    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[6:8])
     return jax.device_put(array, NamedSharding(mesh, PartitionSpec(*[None] * (array.ndim - 1), "data")))
 
 

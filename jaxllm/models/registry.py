@@ -16,6 +16,7 @@ ARCHITECTURES = {
     "qwen3": "jaxllm.models.qwen3:Qwen3",
     "bloom": "jaxllm.models.bloom:Bloom",
     "opt": "jaxllm.models.opt:Opt",
+    "gpt2": "jaxllm.models.gpt2:Gpt2",
 }
 
 

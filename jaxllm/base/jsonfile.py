@@ -1,10 +1,11 @@
 """Reads a model's small files, however an editor or a clone left them."""
 
-import codecs
 import json
 import reprlib
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from jaxllm.base.errors import InvalidArgument
 
@@ -19,12 +20,10 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     """UTF-8, or UTF-16 as Windows tools write it, less any byte-order mark, with newlines as \\n."""
-    data = read_bytes(path)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return webencodings.decode(read_bytes(path), "utf-8", errors)[0].replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise InvalidArgument(
             f"{path} is not UTF-8 text (byte {error.start}: {error.reason}); save it as UTF-8 or download it again"

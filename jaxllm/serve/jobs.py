@@ -1,9 +1,9 @@
 """The two files of a batch: jobs to read, and results that survive a kill."""
 
-import codecs
 import fcntl
 import json
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.jsonfile import parse_object, read_bytes
+from jaxllm.base.jsonfile import parse_object, read_text
 
 _RESULT_START = b'{"line": '
 _BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers end a line at these
@@ -27,30 +27,29 @@ class Job:
 
 
 def read_jobs(path: Path) -> list[Job]:
-    data = read_bytes(path)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    # Bytes split at CR and LF alone; text would split at U+2028 too. Joined files have marks in the middle.
-    lines = [line.removeprefix(codecs.BOM_UTF8).strip(b" \t\x1a") for line in data.splitlines()]
+    text = read_text(path, errors="surrogateescape")  # so that a line with a wrong byte fails alone
+    # str.splitlines would split at U+2028 too. Joined files have byte-order marks in the middle.
+    lines = [line.removeprefix("\ufeff").strip(" \t\x1a") for line in re.split("[\r\n]", text)]
     jobs = [_job(number, line) for number, line in enumerate(lines, 1) if line]
-    if jobs and jobs[0].error and _is_one_document(data):
+    if jobs and jobs[0].error and _is_one_document(text):
         raise InvalidArgument(f"{path} is one JSON document; put one job on each line, as `jq -c '.[]'` does to a list")
     return jobs
 
 
-def _job(number: int, line: bytes) -> Job:
+def _job(number: int, line: str) -> Job:
+    data = line.encode(errors="surrogateescape")
     try:
-        return Job(number, parse_object(line.decode(), "the job"))
+        return Job(number, parse_object(data.decode(), "the job"))
     except UnicodeDecodeError as error:
         problem = f"the job is not UTF-8 text (byte {error.start + 1}); save the file as UTF-8"
     except InvalidArgument as error:
         problem = str(error)
-    return Job(number, line.decode(errors="backslashreplace"), problem)
+    return Job(number, data.decode(errors="backslashreplace"), problem)
 
 
-def _is_one_document(data: bytes) -> bool:
+def _is_one_document(text: str) -> bool:
     with suppress(ValueError, RecursionError):
-        return isinstance(json.loads(data), list | dict)
+        return isinstance(json.loads(text), list | dict)
     return False
 
 

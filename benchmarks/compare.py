@@ -55,11 +55,11 @@ def sampling(arguments: argparse.Namespace) -> None:
 
 
 def memory(arguments: argparse.Namespace) -> None:
-    _header("Model", "Format", "Weights, MB", "KV pool, MB", "Peak, MB", "1.3 x weights + pool + 1 GB")
+    _header("Model", "Format", "Weights, MB", "KV pool, MB", "Peak, MB")
     for model in arguments.models:
         for format in arguments.formats:
             found = defaults.peak_memory(model, format)
-            sizes = found["weights"], found["pool"], found["peak"], 1.3 * found["weights"] + found["pool"] + 1000 * MB
+            sizes = found["weights"], found["pool"], found["peak"]
             _row(model, format, *(f"{size / MB:,.0f}" for size in sizes))
 
 

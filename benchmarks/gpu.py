@@ -28,7 +28,7 @@ SMALL = Workload(prompt_tokens=4, output_tokens=4, concurrency=1, repeats=1)
 
 def kernel_cases(small: bool) -> Iterator[LinearCase | AttentionCase]:
     if small:
-        yield from (LinearCase("int8", "bfloat16", 16), AttentionCase(4, 2, 16, "bfloat16", 64, cudnn=True))
+        yield from (LinearCase(FORMATS["int8"], "bfloat16", 16), AttentionCase(4, 2, 16, "bfloat16", 64, cudnn=True))
         return
     for dtype in TOLERANCES:
         yield from (

@@ -31,6 +31,7 @@ OPT = ENDS | {
     "num_attention_heads": 5,
     "max_position_embeddings": 256,
 }
+GPT2 = ENDS | {"model_type": "gpt2", "n_embd": 60, "n_layer": 3, "n_head": 6, "n_positions": 128}
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

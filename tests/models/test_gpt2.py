@@ -11,7 +11,6 @@ from tests import tiny
 from tests.models.parity import PROMPTS, check
 from tests.weights.adapters import IDS, train
 
-GPT2 = tiny.ENDS | {"model_type": "gpt2", "n_embd": 60, "n_layer": 3, "n_head": 6, "n_positions": 128}
 OPTIONS = {
     "n_inner": 70,
     "activation_function": "relu",
@@ -24,7 +23,7 @@ SMALL = {"mesh": "2x2", "dtype": "float32", "max_step_tokens": 16, "kv_cache_tok
 
 @pytest.fixture(scope="module")
 def tiny_gpt2(tmp_path_factory):
-    return tiny.write_model(tmp_path_factory.mktemp("gpt2"), GPT2, tokenizer=False)
+    return tiny.write_model(tmp_path_factory.mktemp("gpt2"), tiny.GPT2, tokenizer=False)
 
 
 @pytest.mark.parametrize("mesh", ["1x1", "2x5"])
@@ -35,7 +34,7 @@ def test_the_published_models(model, mesh):
 
 
 def test_every_setting(tmp_path):
-    check(tiny.write_model(tmp_path, GPT2 | OPTIONS, tokenizer=False), PROMPTS, 8, mesh="2x2", kernels="xla")
+    check(tiny.write_model(tmp_path, tiny.GPT2 | OPTIONS, tokenizer=False), PROMPTS, 8, mesh="2x2", kernels="xla")
 
 
 def test_converting_and_replacing_weights_equal_quantizing_at_load(tmp_path, tiny_gpt2):

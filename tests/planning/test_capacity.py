@@ -24,6 +24,7 @@ MODELS = {
     "qwen3": tiny.LLAMA | {"model_type": "qwen3", "tie_word_embeddings": True, "attention_bias": True},
     "bloom": tiny.BLOOM,
     "opt": tiny.OPT | {"word_embed_proj_dim": 20, "do_layer_norm_before": False},
+    "gpt2": tiny.GPT2,
 }
 
 

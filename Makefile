@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A file's tests share models and servers. In their own order, the files with the longest tests start early.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxllm/kernels/native/src/*)
 
-.PHONY: demo install test lint reference proto
+.PHONY: demo install test test-all lint reference proto
 
 demo: install
 	$(BIN)/python examples/demo.py $(MODEL)
@@ -11,7 +13,10 @@ demo: install
 install: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
+	$(PYTEST) -m 'not slow' $(TESTS)
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST) $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from importlib.metadata import version
@@ -17,6 +18,9 @@ QUICK = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK)
+# Test processes share the cores, so the idle threads of torch and NumPy would spin on one that another needs.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000)  # with JAX and transformers imported, a full collection takes most of a second
 
 
 @pytest.fixture(autouse=True)

@@ -79,8 +79,7 @@ def test_two_processes_give_the_tokens_of_one(two, expected, case):
 @pytest.mark.parametrize(
     ("count", "cases"),
     [
-        (3, ["llama 3x1"]),
-        pytest.param(3, ["bloom 3x1"], marks=pytest.mark.slow),
+        pytest.param(3, ["llama 3x1", "bloom 3x1"], marks=pytest.mark.slow),
         pytest.param(2, ["llama 2x4", "llama 2x1", "bloom 2x1", "bloom 1x2"], marks=pytest.mark.slow),
     ],
 )

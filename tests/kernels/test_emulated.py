@@ -18,9 +18,9 @@ from tests.kernels import cases
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "jaxllm/kernels/native/src"
 TARGETS = {  # the symbol, the compiler and the emulator
-    "neon": ("kNeon", ["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
-    "avx512": ("kAvx512", ["g++", "-O1", f"-I{HERE / 'emulated'}"], []),
-    "avx512vnni": ("kAvx512Vnni", ["g++", "-O1", f"-I{HERE / 'emulated'}"], []),
+    "neon": ("kNeon", ["aarch64-linux-gnu-g++", "-Og", "-static"], ["qemu-aarch64"]),
+    "avx512": ("kAvx512", ["g++", "-Og", f"-I{HERE / 'emulated'}"], []),
+    "avx512vnni": ("kAvx512Vnni", ["g++", "-Og", f"-I{HERE / 'emulated'}"], []),
 }
 
 

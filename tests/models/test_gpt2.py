@@ -34,7 +34,7 @@ def test_the_published_models(model, mesh):
 
 
 def test_every_setting(tmp_path):
-    check(tiny.write_model(tmp_path, tiny.GPT2 | OPTIONS, tokenizer=False), PROMPTS, 8, mesh="2x2", kernels="xla")
+    check(tiny.write_model(tmp_path, tiny.GPT2 | OPTIONS, tokenizer=False), PROMPTS, 8, mesh="2x2")
 
 
 def test_converting_and_replacing_weights_equal_quantizing_at_load(tmp_path, tiny_gpt2):

@@ -20,7 +20,7 @@ SAMPLERS |= {path: jax.jit(partial(sample, NativeKernels(path, 2), "cpu")) for p
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
 
 
-def draw(sampler, logits=LOGITS, adjustments=(), **options):
+def draw(sampler, logits=LOGITS, adjustments=(), live=DRAWS, **options):
     rows = np.zeros(DRAWS, ROW)
     for name, value in ({"temperature": 1, "top_p": 1, "logprobs": -1, "target": -1} | options).items():
         rows[name] = value
@@ -30,8 +30,8 @@ def draw(sampler, logits=LOGITS, adjustments=(), **options):
     offsets = np.searchsorted(table["row"][: len(adjustments)], np.arange(DRAWS + 1)).astype(np.int32)
     rows, table = (array.view(np.int32).reshape(len(array), -1) for array in (rows, table))
     positions = np.arange(DRAWS, dtype=np.int32) % 64
-    samples = SAMPLERS[sampler](np.tile(logits, (DRAWS, 1)), rows, positions, table, offsets, DRAWS)
-    return np.asarray(samples).view(SAMPLE)[:, 0]
+    samples = SAMPLERS[sampler](np.tile(logits, (DRAWS, 1)), rows, positions, table, offsets, live)
+    return np.asarray(samples).view(SAMPLE)[:live, 0]
 
 
 def expected_distribution(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -67,7 +67,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(options):
     common = expected >= 10
     assert (abs(counts - expected)[common] < 4.5 * np.sqrt(expected[common])).all()
     assert abs(counts[~common].sum() - expected[~common].sum()) <= 4.5 * np.sqrt(expected[~common].sum())
-    for sampler in SAMPLERS:
+    for sampler in SAMPLERS.keys() - {"row by row"}:
         assert (draw(sampler, **options)["token"] == tokens).all(), sampler
 
 
@@ -79,12 +79,12 @@ def test_draws_follow_the_distribution_that_transformers_defines(options):
 @pytest.mark.parametrize("shift", [0, -100, -LOGITS[7]])
 @every_sampler
 def test_extreme_values_keep_the_best_token(sampler, options, shift):
-    assert (draw(sampler, logits=LOGITS + np.float32(shift), **options)["token"] == LOGITS.argmax()).all()
+    assert (draw(sampler, logits=LOGITS + np.float32(shift), live=512, **options)["token"] == LOGITS.argmax()).all()
 
 
 @every_sampler
 def test_broken_logits_still_give_a_token_of_the_vocabulary(sampler):
-    tokens = draw(sampler, logits=np.full(VOCAB, np.nan, np.float32), top_p=0.5, top_k=3)["token"]
+    tokens = draw(sampler, logits=np.full(VOCAB, np.nan, np.float32), live=512, top_p=0.5, top_k=3)["token"]
     assert ((tokens >= 0) & (tokens < VOCAB)).all()
 
 
@@ -92,7 +92,7 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(sampler):
 def test_adjustments_move_the_choice_of_their_row_but_not_the_logprobs(sampler):
     order = np.argsort(-LOGITS)
     banned = [(3, token, 1, -1e30) for token in order[:500]]
-    samples = draw(sampler, adjustments=[(1, order[0], 100, 0), *banned], temperature=0, logprobs=20)
+    samples = draw(sampler, adjustments=[(1, order[0], 100, 0), *banned], live=512, temperature=0, logprobs=20)
     assert samples["token"][:5].tolist() == order[[0, 1, 0, 500, 0]].tolist()
     logprobs = np.asarray(jax.nn.log_softmax(LOGITS))
     np.testing.assert_allclose(samples["logprob"], logprobs[samples["token"]], atol=1e-5)

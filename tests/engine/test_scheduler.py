@@ -55,7 +55,7 @@ def random_job(rng, stems, context):
     return prompt, options | rng.choice(extras) | {"ignore_eos": rng.random() < 0.5}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 60))])
 def test_random_arrivals_and_cancellations_in_a_tight_cache(seed):
     rng = random.Random(seed)
     pages = rng.randint(3, 10)

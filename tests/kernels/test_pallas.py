@@ -61,7 +61,11 @@ def test_a_new_prompt_is_set_apart_for_cudnn(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "mesh", "quantize"), [(tiny.LLAMA | {"num_hidden_layers": 1}, "1x1", "int4"), (tiny.BLOOM, "2x2", None)]
+    ("config", "mesh", "quantize"),
+    [
+        pytest.param(tiny.LLAMA | {"num_hidden_layers": 1}, "1x1", "int4", marks=pytest.mark.slow),
+        (tiny.BLOOM, "2x2", None),
+    ],
 )
 def test_a_model_agrees_with_the_twins(tmp_path, config, mesh, quantize):
     """BLOOM's three layers leave one stage an empty slot."""

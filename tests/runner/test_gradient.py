@@ -46,7 +46,7 @@ def logits_and_gradient(llm, x):
 @pytest.mark.parametrize(
     ("config", "mesh", "kernels"),
     [
-        (tiny.LLAMA, "1x1", "native"),
+        pytest.param(tiny.LLAMA, "1x1", "native", marks=pytest.mark.slow),
         (tiny.LLAMA, "2x2", "native"),
         (tiny.LLAMA | WINDOWED, "1x3", "xla"),
         (tiny.BLOOM, "2x4", "xla"),

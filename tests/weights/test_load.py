@@ -31,7 +31,10 @@ def without(name):
     return lambda tensors: {key: value for key, value in tensors.items() if key != name}
 
 
-@pytest.mark.parametrize(("config", "mesh", "mode"), [(tiny.LLAMA, "2x4", "int8"), (tiny.BLOOM, "1x3", "int4")])
+@pytest.mark.parametrize(
+    ("config", "mesh", "mode"),
+    [pytest.param(tiny.LLAMA, "2x4", "int8", marks=pytest.mark.slow), (tiny.BLOOM, "1x3", "int4")],
+)
 def test_quantizing_gives_the_same_weights_on_any_mesh(tmp_path, config, mesh, mode):
     """The heads are 12 and 10 wide, so the devices' edges cut through groups."""
     model = tiny.write_model(tmp_path / "model", config)

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from itertools import chain
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -50,6 +51,8 @@ class ArraySpec:
 
     def join(self, parts: Sequence[Any]) -> np.ndarray:
         """Lay lists or arrays end to end. Rows that are shorter than the longest end in zeros."""
+        if len(self.axes) == 1 and not (parts and isinstance(parts[0], np.ndarray)):  # one call is much quicker
+            return np.array([0] * self.bounds + [*chain.from_iterable(parts)], self.dtype)
         width = [max((len(part[0]) for part in parts), default=0)] if len(self.axes) == 2 else []
         joined, start = np.zeros((self.bounds + sum(map(len, parts)), *width), self.dtype), int(self.bounds)
         for part in parts:

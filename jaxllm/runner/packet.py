@@ -63,10 +63,13 @@ class Bucket:
             fields = vars(step)
             packet[1:_HEADER] = [fields[name] for name in SCALARS] + [len(fields[name]) for name in ARRAYS]
             for name, (place, shape) in self._places.items():
-                padded, values = packet[place].reshape(shape), as_columns(fields[name]).view(np.int32)
+                padded, values = packet[place], fields[name].view(np.int32)
                 if _PACKED[name].bounds:
                     padded[:] = values[-1]  # the entries of padding are empty
-                padded[tuple(map(slice, values.shape))] = values
+                if values.ndim == 1:
+                    padded[: len(values)] = values
+                else:
+                    padded.reshape(shape)[: len(values), : values.shape[1]] = values
         return packets
 
     def unpack(self, words: jax.Array) -> Packet:

@@ -2,7 +2,8 @@
 
 The request that resolves the revision also lists the commit's files, and the list is kept beside the slices. A model
 lacks most of the files that we look for, and the list answers for those. So a warm start asks nothing more, and no
-404, which may be a proxy's, is ever taken to mean that a file does not exist.
+404, which may be a proxy's, is taken to mean that a file does not exist. A mirror that serves only files gives no list,
+and is asked for each.
 """
 
 import json
@@ -48,9 +49,11 @@ class Hub(Mirror):
         return super().missing(file)
 
     def remote_size(self, file: str) -> int | None:
-        if file not in self._files:
+        if file not in self._files and (self._files or self._offline):
             return None
         with self._explained(file):
+            if not self._files and not self._commit_with(file, self._commit):
+                return None
             found = hf.hf_hub_download(self.name, file, revision=self._commit, dry_run=True)
             if found.is_cached or found.file_size is None:  # the first is a file unchanged since an earlier commit
                 return Path(hf.hf_hub_download(self.name, file, revision=self._commit)).stat().st_size
@@ -96,7 +99,7 @@ class Hub(Mirror):
         )
 
     def _resolve(self) -> tuple[str, set[str]]:
-        """The revision's commit and its files. No files means that only the cache serves."""
+        """The revision's commit and its files. No files means that they are not known."""
         cached, files = self._cached()
         if constants.HF_HUB_OFFLINE:
             self._offline = "HF_HUB_OFFLINE is set"
@@ -108,8 +111,9 @@ class Hub(Mirror):
             )
         if cached == self._revision and files:
             return cached, files
+        retries = 0 if files or cached == self._revision else 2 if cached else 5  # less patient with more in hand
         try:
-            commit, listed = self._ask(retries=0 if files else 2 if cached else 5)  # less patient with more in hand
+            commit, listed = self._ask(retries)
         except JaxllmError as error:
             if not cached:
                 raise
@@ -140,12 +144,27 @@ class Hub(Mirror):
         timeout = constants.HF_HUB_ETAG_TIMEOUT
         with self._explained():
             reply = http_backoff("GET", url, headers=_headers(), timeout=timeout, max_retries=retries)
+            lacks_api = reply.status_code == 404 and "x-error-code" not in reply.headers
+            if lacks_api and COMMIT.fullmatch(commit := self._commit_with("config.json", self._revision) or ""):
+                return commit, set()
             hf.hf_raise_for_status(reply)
         with suppress(ValueError, LookupError, TypeError):
             model = reply.json()
             if COMMIT.fullmatch(model["sha"]):
                 return model["sha"], {entry["rfilename"] for entry in model["siblings"]}
         raise Unavailable(f"{constants.ENDPOINT} names no commit for {self.name}; check HF_ENDPOINT and any proxy")
+
+    def _commit_with(self, file: str, revision: str) -> str | None:
+        """The revision's commit, if it has the file."""
+        url = hf.hf_hub_url(self.name, file, revision=revision)
+        reply = http_backoff(
+            "HEAD", url, headers=_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT, follow_redirects=False
+        )
+        if reply.status_code == 404:
+            return None
+        if reply.is_error:
+            hf.hf_raise_for_status(reply)
+        return reply.headers.get("x-repo-commit", revision)
 
     @contextmanager
     def _explained(self, file: str | None = None) -> Iterator[None]:

@@ -29,6 +29,7 @@ class FileServer(ThreadingHTTPServer):
         self.store = None  # another server, to which weights are redirected
         self.token = None  # makes the model gated: anyone may list its files, but not read them
         self.ignore_range = False
+        self.api = True  # without it, it is a mirror of the files alone
         self.cuts = iter(())  # for each coming download, the bytes after which the connection drops
         self.statuses = iter(())  # for each coming download, an error to give instead
         self.refusals = iter(())  # for each coming request of any kind, None or a proxy's (status, headers)
@@ -51,6 +52,8 @@ class Handler(BaseHTTPRequestHandler):
         if match := re.fullmatch(r"/files/(\w+)/(.+)", self.path):
             return self.send_file(match[1], unquote(match[2]), {})
         match = re.fullmatch(rf"/{REPO}/resolve/([^/]+)/(.+)|/api/models/{REPO}/revision/([^/]+)", self.path)
+        if self.path.startswith("/api/") and not server.api:
+            return self.reply(404, {})
         if not match:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if server.token and not match[3] and self.headers["Authorization"] != f"Bearer {server.token}":

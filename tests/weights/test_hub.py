@@ -285,6 +285,14 @@ def test_a_bare_404_is_not_remembered(server, weights, request_number):
     assert open_source(REPO).file("config.json").read_text() == "{}"
 
 
+def test_a_mirror_of_the_files_alone(server, weights):
+    server.api = False
+    for _ in ("cold", "warm"):
+        assert_reads_rows()
+        assert open_source(REPO).file("config.json").read_text() == "{}"
+        assert open_source(REPO).file("tokenizer.json") is None
+
+
 def test_a_hub_that_never_answers_costs_a_warm_start_one_time_limit(server, weights, monkeypatch, caplog):
     assert_reads_rows()
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.01)

@@ -1,5 +1,6 @@
 """The two files of a batch: jobs to read, and results that survive a kill."""
 
+import codecs
 import fcntl
 import json
 import os
@@ -19,6 +20,15 @@ _RESULT_START = b'{"line": '
 _BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers end a line at these
 
 
+def _escape(error: UnicodeError) -> tuple[str, int]:
+    """Like "surrogateescape", which refuses UTF-16's bytes below 128. A line with a wrong byte then fails alone."""
+    assert isinstance(error, UnicodeDecodeError)
+    return "".join(chr(0xDC80 | byte) for byte in error.object[error.start : error.end]), error.end
+
+
+codecs.register_error("jaxllm.escape", _escape)
+
+
 @dataclass(frozen=True)
 class Job:
     line: int
@@ -27,7 +37,7 @@ class Job:
 
 
 def read_jobs(path: Path) -> list[Job]:
-    text = read_text(path, errors="surrogateescape")  # so that a line with a wrong byte fails alone
+    text = read_text(path, errors="jaxllm.escape")
     # str.splitlines would split at U+2028 too. Joined files have byte-order marks in the middle.
     lines = [line.removeprefix("\ufeff").strip(" \t\x1a") for line in re.split("[\r\n]", text)]
     jobs = [_job(number, line) for number, line in enumerate(lines, 1) if line]

@@ -124,6 +124,12 @@ def test_two_runs_cannot_share_results(tmp_path, capsys):
     assert "another run" in capsys.readouterr().err
 
 
+def test_a_utf16_file_that_was_cut_short_loses_only_its_last_line(tmp_path):
+    (path := tmp_path / "jobs").write_bytes('{"prompt": "é"}\r\n{"prompt": "b"}'.encode("utf-16")[:-1])
+    whole, cut = read_jobs(path)
+    assert (whole.request, whole.error) == ({"prompt": "é"}, None) and "save the file as UTF-8" in cut.error
+
+
 def test_utf16_is_read_and_a_json_list_is_explained(tmp_path):
     (path := tmp_path / "jobs").write_text('{"prompt": "é"}\r\n', encoding="utf-16")
     assert [job.request for job in read_jobs(path)] == [{"prompt": "é"}]

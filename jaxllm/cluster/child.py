@@ -38,7 +38,7 @@ _PEER_SECONDS = 30  # JAX's own heartbeats, which notice two workers that both r
 _MEASURE_SECONDS = 0.3
 
 
-def measure(worker: WorkerOptions) -> Hardware:
+def probe_hardware(worker: WorkerOptions) -> Hardware:
     """The speed is that of a few tokens through matrices too large for the caches, which is most of decoding."""
     devices = find_devices()
     platform = devices[0].platform

@@ -15,7 +15,7 @@ from functools import partial
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.options import Options, Serving
 from jaxllm.cluster.channel import Channel
-from jaxllm.cluster.follower import attend, follow
+from jaxllm.cluster.follower import exchange_heartbeats, follow
 from jaxllm.cluster.handshake import HANDSHAKE_SECONDS, connect
 from jaxllm.cluster.join import Joined
 from jaxllm.cluster.leader import Leader
@@ -101,7 +101,7 @@ def run_member(joined: Joined, options: Options) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, pass_on)
     try:
-        failed = attend(control, HEARTBEAT_SECONDS, obey).failed
+        failed = exchange_heartbeats(control, HEARTBEAT_SECONDS, obey).failed
     except OSError as error:
         raise _lost("process 0", silent_for(HEARTBEAT_SECONDS) if isinstance(error, TimeoutError) else "") from None
     if failed:

@@ -1,8 +1,8 @@
 """A member's side of its two channels to the leader.
 
-`attend` runs on the main thread. It sends heartbeats and takes orders, whatever the devices are doing. An order holds
-a ticket, with which `follow` opens the second channel, loads a runner, and repeats the engine's calls on it. A worker
-runs `follow` in a child process, which it can kill and replace; a process of a fixed mesh runs it on a thread.
+`exchange_heartbeats` runs on the main thread, and takes orders whatever the devices are doing. An order holds a ticket,
+with which `follow` opens the second channel, loads a runner, and repeats the engine's calls on it. A worker runs
+`follow` in a child process, which it can kill and replace; a process of a fixed mesh runs it on a thread.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _REPORT_DELAY = 0.5  # seconds; if a failure comes from another member's death, the leader should hear of that first
 
 
-def attend(
+def exchange_heartbeats(
     channel: Channel,
     interval: float,
     obey: Callable[[str | None], Heartbeat],
@@ -66,7 +66,10 @@ def follow(
 
     `timed` hears the seconds that each step kept this process busy.
     """
-    with contextlib.suppress(OSError), contextlib.closing(connect()) as channel:  # `attend` notices a lost leader
+    with (
+        contextlib.suppress(OSError),
+        contextlib.closing(connect()) as channel,
+    ):  # `exchange_heartbeats` notices a lost leader
         channel.socket.settimeout(None)
         channel.send(Attach(ticket))
         try:

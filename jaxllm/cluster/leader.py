@@ -82,13 +82,13 @@ class Leader:
     def _answer(self, channel: Channel) -> None:
         message = channel.receive(Offer, Attach, Read)
         if isinstance(message, Offer):
-            self._attend(channel, message)
+            self._exchange_heartbeats(channel, message)
         elif isinstance(message, Read):
             send_bytes(channel, message, self.shared)
         elif (mesh := self._mesh) and message.ticket in mesh.tickets:
-            mesh.listen(channel, message.ticket)
+            mesh.read_from(channel, message.ticket)
 
-    def _attend(self, channel: Channel, offer: Offer) -> None:
+    def _exchange_heartbeats(self, channel: Channel, offer: Offer) -> None:
         channel.socket.settimeout(MISSED_HEARTBEATS * offer.heartbeat_interval)
         member = self._admit(channel, offer)
         try:

@@ -127,7 +127,7 @@ class RemoteRunner:
         """A local runner is left open: its process is about to exit, and a step in flight may never end."""
         self.lose(CLOSED)
 
-    def listen(self, channel: Channel, ticket: str) -> None:
+    def read_from(self, channel: Channel, ticket: str) -> None:
         """Read one process's channel until the mesh ends."""
         index = self.tickets.index(ticket)
         with self._lock:

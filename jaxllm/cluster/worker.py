@@ -24,8 +24,8 @@ import psutil
 
 from jaxllm.base.errors import Unavailable
 from jaxllm.cluster.channel import Channel
-from jaxllm.cluster.child import measure, run
-from jaxllm.cluster.follower import attend
+from jaxllm.cluster.child import probe_hardware, run
+from jaxllm.cluster.follower import exchange_heartbeats
 from jaxllm.cluster.handshake import connect
 from jaxllm.cluster.launch import die_with_parent
 from jaxllm.cluster.messages import MISSED_HEARTBEATS, Hardware, Heartbeat, Offer, Signalled
@@ -79,7 +79,9 @@ def _work_for(channel: Channel, options: WorkerOptions) -> None:
         return Heartbeat(child.vitals.step_seconds if child else 0.0, ended)
 
     try:
-        attend(channel, options.heartbeat_interval, obey, lambda: [child.process.sentinel] if child else [])
+        exchange_heartbeats(
+            channel, options.heartbeat_interval, obey, lambda: [child.process.sentinel] if child else []
+        )
     except (KeyboardInterrupt, SystemExit) as stop:
         with contextlib.suppress(OSError):  # before the child ends, or the leader would take that for a crash
             channel.send(Signalled(signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT))
@@ -140,7 +142,7 @@ def _measure(options: WorkerOptions) -> Hardware:
 
 
 def _report(options: WorkerOptions, sending: Connection) -> None:
-    sending.send(measure(options))
+    sending.send(probe_hardware(options))
 
 
 def _start(target: Callable[..., None], *arguments: Any) -> Any:

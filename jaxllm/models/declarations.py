@@ -33,6 +33,11 @@ class Declaration:
     role: str | None = None  # tells the quantizer what a matrix does; None is never quantized
     place: Place = "layers"
 
+    def __post_init__(self) -> None:
+        for tensor in self.tensors:
+            if ("{}" in tensor.name) != (self.place == "layers"):
+                raise ValueError(f'{tensor.name} needs either {{}} for its layer, or place="first" or "last"')
+
     @property
     def rows(self) -> tuple[str, ...]:
         """The logical axes that lie end to end in one slot's rows."""

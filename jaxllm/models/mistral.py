@@ -12,4 +12,4 @@ class Mistral(Llama):
     @classmethod
     def read_config(cls, settings: Settings) -> ModelConfig:
         config = cls.read_family_config(settings, positions=131072, kv_heads=8)
-        return replace(config, windows=read_windows(settings, config.num_hidden_layers))
+        return replace(config, windows=read_windows(settings, config.num_hidden_layers, 4096))

@@ -50,10 +50,12 @@ def read_kv_heads(settings: Settings, heads: int, default: int | None = None) ->
     return kv_heads
 
 
-def read_windows(settings: Settings, layers: int, enabled: bool = True, first: int = 0) -> tuple[int, ...]:
-    """Layers from `first` on slide, unless layer_types lists them. A null window is none; a missing one is 4096."""
-    enabled = enabled and settings.values.get("sliding_window", 4096) is not None
-    window = settings.size("sliding_window", 4096) if enabled else 0
+def read_windows(
+    settings: Settings, layers: int, default: int | None, enabled: bool = True, first: int = 0
+) -> tuple[int, ...]:
+    """Layers slide from `first` on, or as layer_types says. A null window is none; a missing one is `default`."""
+    enabled = enabled and settings.values.get("sliding_window", default) is not None
+    window = settings.size("sliding_window", default) if enabled else 0
     if not settings.has("layer_types"):
         return tuple(window if layer >= first else 0 for layer in range(layers))
     expected = f"a list of {layers} entries, each full_attention or sliding_attention"

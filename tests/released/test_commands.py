@@ -68,7 +68,9 @@ def test_numbers_of_arguments(name):
 
 
 def test_help_and_version(run):
-    assert run("-h")[0] == run("--help")[0] == run("serve", "-h")[0] == 0
+    assert run("-h")[0] == run("--help")[0] == 0
+    # click keeps the help flags of a command's first use, and another test may have run it without its group.
+    assert python("-m", "jaxllm", "serve", "-h").returncode == 0
     status, printed = run("--version")
     assert status == 0 and jaxllm.__version__ in printed.out
 

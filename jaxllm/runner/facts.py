@@ -1,49 +1,71 @@
-"""What the hosts of a mesh must have in common. Paths may differ, so a model is known by what is in it."""
+"""What the hosts of a mesh must have in common. Paths may differ, so a model is known by what is in it.
+
+A hub's commit and a URL's manifest stand for all of a model's weights, at no cost. Other files carry no such digest, so
+each host takes checksums of whole tensors: only of those that it has already, and only as many as take about a second.
+"""
 
 import dataclasses
 import hashlib
+import math
 import re
+import zlib
 from importlib.metadata import version
+from itertools import accumulate
+
+import numpy as np
 
 from jaxllm.base.version import VERSION
 from jaxllm.runner.opening import OpenedModel
 from jaxllm.weights.adapter import AdaptedTensors
-from jaxllm.weights.pretrained import Pretrained
-from jaxllm.weights.source import Slice, Source
-from jaxllm.weights.tensors import Tensors
+from jaxllm.weights.tensors import SavedTensors, Tensors, bands
+
+MAX_COMPARED = 1 << 29  # weights
 
 _LOCAL = {"model", "revision", "tokenizer", "chat_template", "adapter", "threads"}
 
 
 def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
-    options, source, config = opened.options, opened.source, opened.config
+    """None stands for what this host cannot tell."""
+    options, folder = opened.options, opened.source.folder  # type: ignore[attr-defined]
     settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    saved = tensors.base if isinstance(tensors, AdaptedTensors) else tensors
+    assert isinstance(saved, SavedTensors)
     return {
         "jaxllm": VERSION,
         "jaxlib": version("jaxlib"),
         **{name: str(value) for name, value in settings.items() if name not in _LOCAL},
-        **{f"the model's {name}": _brief(value) for name, value in vars(config).items()},
+        **{f"the model's {name}": _brief(value) for name, value in vars(opened.config).items()},
         "adapter": _brief(tensors.checksum()) if isinstance(tensors, AdaptedTensors) else "none",
-        **{f"the model's weights in layer {i}": _sample_weights(source, i) for i in (0, config.num_hidden_layers - 1)},
+        "the model's commit on the hub": folder.commit,
+        "the checkpoint at the model's URL": folder.manifest_digest,
+        "whether the model's weights have a head of their own": str(not saved.model.config.tie_word_embeddings),
+        **{f"the model's weights in {name}": _checksum(saved, name) for name in _compared(saved)},
     }
 
 
 def _brief(value: object) -> str:
     text = str(value)
-    return text if len(text) <= 40 else _checksum(text.encode())
+    return text if len(text) <= 40 else f"checksum {hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
-def _sample_weights(source: Source, layer: int) -> str | None:
-    """A row of each tensor tells a model from its fine-tuned kin. None on a host without that layer's file."""
-    names = [name for name in source.names() if re.search(rf"\.{layer}\..*weight$", name)]
-    if isinstance(source, Pretrained) and not all(map(source.at_hand, names)):
+def _compared(tensors: Tensors) -> list[str]:
+    """The smallest tensors first, and of one size those nearest to the model's ends. Every host picks the same."""
+    last = tensors.model.config.num_hidden_layers - 1
+
+    def depth(name: str) -> int:
+        layer = int(match[1]) if (match := re.search(r"\.(\d+)\.", name)) else 0
+        return min(layer, last - layer)
+
+    order = sorted((math.prod(tensor.shape), depth(name), name) for name, tensor in tensors.declared.items())
+    totals = accumulate(size for size, _, _ in order)
+    return sorted(name for (_, _, name), total in zip(order, totals, strict=True) if total <= MAX_COMPARED)
+
+
+def _checksum(tensors: SavedTensors, name: str) -> str | None:
+    tensor = tensors.declared[name]
+    if not tensors.source.at_hand(tensor.saved_name):
         return None
-    shapes = {name: source.info(name).shape for name in names}
-    parts = [Slice(name, range(1), range(shape[1]) if len(shape) == 2 else None) for name, shape in shapes.items()]
-    source.fetch(parts)
-    rows = [source.info(part.name).format.decode(source.read(part)) for part in parts]
-    return _checksum(b"".join(sorted(row.tobytes() for row in rows)))
-
-
-def _checksum(data: bytes) -> str:
-    return f"checksum {hashlib.sha256(data).hexdigest()[:12]}"
+    format, checksum = tensors.format(name), 0
+    for band in bands(name, tensor.shape):
+        checksum = zlib.crc32(np.ascontiguousarray(tensors.read(band, format)).view(np.uint8).data, checksum)
+    return f"{format.name} with checksum {checksum:08x}"

@@ -70,7 +70,7 @@ class AdaptedTensors(Tensors):
             raise InvalidArgument(f"adapter {folder.name} has no {CONFIG}; give a folder from peft's save_pretrained()")
         _check_kind(settings)
         embedding, head = base.model.vocabulary.embedding_name, base.model.vocabulary.head_name
-        self._base, self._file = base, _AdapterFile(folder)
+        self.base, self._file = base, _AdapterFile(folder)
         self._origins = {head: embedding} | {name: name for name in base.declared}  # what each tensor starts from
         self._changes = self._read_changes(settings)
         tied = head not in base.declared and self._changes.keys().isdisjoint((embedding, head))
@@ -85,20 +85,20 @@ class AdaptedTensors(Tensors):
         return digest.hexdigest()
 
     def format(self, name: str) -> Format:
-        return self._base.format(self._origins[name])
+        return self.base.format(self._origins[name])
 
     def fetch(self, slices: Sequence[Slice]) -> None:
-        self._base.fetch([self._in_base(part) for part in slices])
+        self.base.fetch([self._in_base(part) for part in slices])
         self._file.fetch([Slice(name, range(self._file.info(name).shape[0])) for name in self._file.names()])
 
     def read(self, part: Slice, format: Format) -> np.ndarray:
         wide, change, file = self._in_base(part), self._changes.get(part.name), self._file
         if change is None:
-            return self._base.read(wide, format)
+            return self.base.read(wide, format)
         if change.whole:
             values = FLOAT32.encode(replace(self.declared[part.name], saved_name=change.whole).read(file, wide))
         else:
-            values = self._base.read(wide, FLOAT32)
+            values = self.base.read(wide, FLOAT32)
         rows = _slice(part.rows)
         if change.a and change.b:
             a, b = file.whole(change.a), file.whole(change.b)
@@ -114,7 +114,7 @@ class AdaptedTensors(Tensors):
         return format.encode(values)
 
     def _read_changes(self, settings: Settings) -> dict[str, _Change]:
-        base, file, changes = self._base, self._file, dict[str, _Change]()
+        base, file, changes = self.base, self._file, dict[str, _Change]()
         for name in file.names():
             match = _NAME.fullmatch(name)
             module, part = match.groups() if match else ("", "")

@@ -97,6 +97,10 @@ class Checkpoint:
     def names(self) -> Collection[str]:
         return self._tensors.keys()
 
+    def at_hand(self, name: str) -> bool:
+        whole = Slice(name, range(self._tensor(name).shape[0]))
+        return all(self.folder.local(file).is_file() for file in self._chunks(whole))
+
     def info(self, name: str) -> TensorInfo:
         tensor = self._tensor(name)
         return TensorInfo(tensor.shape, tensor.format, self.folder.describe(f"{WEIGHTS}/{name}"))

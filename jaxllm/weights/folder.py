@@ -12,6 +12,9 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 class Folder:
+    commit: str | None = None  # on the hub
+    manifest_digest: str | None = None  # behind a URL
+
     def __init__(self, name: str, root: Path) -> None:
         self.name = name
         self.root = root
@@ -41,6 +44,10 @@ class Folder:
                 "download the model again, or copy it with its links followed (cp -L)"
             )
         return path.stat().st_size if path.is_file() else None
+
+    def holds(self, file: str, span: range) -> bool:
+        """Whether these bytes can be read with no download."""
+        return self.local(file).is_file()
 
     def fetch(self, wanted: Mapping[str, Sequence[range] | None]) -> None:
         """Make these byte ranges of these files readable. None asks for a whole file."""

@@ -29,14 +29,16 @@ COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 class Hub(Mirror):
+    commit: str
+
     def __init__(self, repo: str, revision: str | None) -> None:
         self.name, self._revision = repo, revision or "main"
         if not is_inside(self._revision):
             raise InvalidArgument(f"revision must be a branch, a tag or a commit, not {revision!r}")
         self._cache = Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
         self._offline: str | None = None  # why the cache must do alone, if it must
-        self._commit, self._files = self._resolve()
-        super().__init__(repo, self._cache / "snapshots" / self._commit, self._cache / "jaxllm-parts" / self._commit)
+        self.commit, self._files = self._resolve()
+        super().__init__(repo, self._cache / "snapshots" / self.commit, self._cache / "jaxllm-parts" / self.commit)
 
     def listing(self) -> list[str]:
         return sorted(self._files) or super().listing()
@@ -52,17 +54,17 @@ class Hub(Mirror):
         if file not in self._files and (self._files or self._offline):
             return None
         with self._explained(file):
-            if not self._files and not self._commit_with(file, self._commit):
+            if not self._files and not self._commit_with(file, self.commit):
                 return None
-            found = hf.hf_hub_download(self.name, file, revision=self._commit, dry_run=True)
+            found = hf.hf_hub_download(self.name, file, revision=self.commit, dry_run=True)
             if found.is_cached or found.file_size is None:  # the first is a file unchanged since an earlier commit
-                return Path(hf.hf_hub_download(self.name, file, revision=self._commit)).stat().st_size
+                return Path(hf.hf_hub_download(self.name, file, revision=self.commit)).stat().st_size
             return found.file_size
 
     def download(self, file: str, advance: Callable[[float], None]) -> bool:
         with self._explained(file):
             try:
-                hf.hf_hub_download(self.name, file, revision=self._commit, tqdm_class=_bar_that_calls(advance))
+                hf.hf_hub_download(self.name, file, revision=self.commit, tqdm_class=_bar_that_calls(advance))
             except errors.HfHubHTTPError as error:
                 if error.response.is_server_error:  # the library retries these everywhere but in the transfer itself
                     raise Interrupted(str(self._explain(error, file))) from error
@@ -70,7 +72,7 @@ class Hub(Mirror):
         return self.local(file).is_file()
 
     def stream(self, file: str, span: range) -> Generator[tuple[int, bytes]]:
-        url = hf.hf_hub_url(self.name, file, revision=self._commit)
+        url = hf.hf_hub_url(self.name, file, revision=self.commit)
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with self._explained(file):
             headers = _headers() | {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}

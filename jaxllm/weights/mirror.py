@@ -62,6 +62,9 @@ class Mirror(Folder, ABC):
             self._sizes[file] = size if held else self.remote_size(file)
         return self._sizes[file]
 
+    def holds(self, file: str, span: range) -> bool:
+        return not self._missing(file, [span])
+
     def open(self, file: str) -> BinaryIO:
         if not self.local(file).is_file():
             try:

@@ -48,9 +48,11 @@ class Pretrained:
         return self._files.keys()
 
     def at_hand(self, name: str) -> bool:
-        """Whether a row of this tensor can be read without a whole file that is not here."""
         file = self._files[name]
-        return self.folder.local(file).is_file() or (file.endswith(".safetensors") and bool(self.folder.size(file)))
+        if not self.folder.holds(file, range(1)):  # not even its header
+            return False
+        entry = self._entry(name)[1]
+        return self.folder.holds(file, _span(entry, range(entry.shape[0])))
 
     def info(self, name: str) -> TensorInfo:
         file, entry = self._entry(name)

@@ -29,7 +29,7 @@ class Slice:
 class Source(Protocol):
     """Opening one reads no tensor, and no more than it must: a folder with only a config can be planned."""
 
-    name: str  # as the user gave it
+    name: str  # as the user gave it, less a URL's secrets
     quantize: str | None  # what a converted checkpoint was quantized to
     converted: bool  # if so, every matrix is [outputs, inputs], also one that transformers saves transposed
 
@@ -38,6 +38,9 @@ class Source(Protocol):
 
     def names(self) -> Collection[str]:
         """Every stored tensor, under its Hugging Face name."""
+
+    def at_hand(self, name: str) -> bool:
+        """Whether all of a tensor is on this host already."""
 
     def info(self, name: str) -> TensorInfo: ...
 

@@ -1,7 +1,8 @@
 """A model's tensors as it declares them, matched with those that a checkpoint has."""
 
 import abc
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -16,6 +17,8 @@ from jaxllm.weights.source import Slice, Source
 
 if TYPE_CHECKING:
     from jaxllm.models.decoder import Decoder
+
+BAND_VALUES = 1 << 22  # of a tensor that is gone through whole, this many are in memory at a time
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,11 @@ class SavedTensors(Tensors):
 
     def __init__(self, config: ModelConfig, source: Source) -> None:
         self.source, self.model = source, build_model(config)
-        saved = {name.removeprefix(self.model.prefix): name for name in source.names()}
-        saved = {name: full for name, full in saved.items() if not is_ignored(self.model, name)}
+        saved = _without_prefix(self.model, source)
         embedding, head = self.model.vocabulary.embedding_name, self.model.vocabulary.head_name
         if config.tie_word_embeddings and head in saved:
-            if embedding not in saved or _alike(source, saved[embedding], saved[head]):
+            # `convert` has compared them, and stores a head only if it differs.
+            if embedding not in saved or (not source.converted and _equal(source, saved[embedding], saved[head])):
                 saved.setdefault(embedding, saved.pop(head))
             else:  # as transformers does: a head that was trained apart wins over the config
                 self.model = build_model(replace(config, tie_word_embeddings=False))
@@ -131,15 +134,34 @@ def is_ignored(model: "Decoder", name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in model.ignored)
 
 
-def _alike(source: Source, first: str, second: str) -> bool:
-    """Compares a sample of rows: reading both whole would make every host download them."""
+def bands(name: str, shape: tuple[int, ...]) -> Iterator[Slice]:
+    """A whole tensor, some rows at a time."""
+    rows, step = range(shape[0]), max(BAND_VALUES // max(math.prod(shape[1:]), 1), 1)
+    return (Slice(name, rows[start : start + step]) for start in rows[::step])
+
+
+def _without_prefix(model: "Decoder", source: Source) -> dict[str, str]:
+    """The source's name for each of its weights."""
+    saved: dict[str, str] = {}
+    for full in source.names():
+        name = full.removeprefix(model.prefix)
+        if not is_ignored(model, name) and saved.setdefault(name, full) != full:
+            raise InvalidArgument(f"{source.name} has both {saved[name]} and {full}, for one tensor; remove one")
+    return saved
+
+
+def _equal(source: Source, first: str, second: str) -> bool:
+    """In every value: a head that was trained for a few added tokens differs only in their rows."""
     shape = source.info(first).shape
-    if shape != source.info(second).shape or len(shape) != 2:
+    if shape != source.info(second).shape or len(shape) != 2 or 0 in shape:
         return False
-    rows = range(shape[0] // 2, min(shape[0] // 2 + 16, shape[0]))
-    slices = [Slice(name, rows, range(shape[1])) for name in (first, second)]
-    source.fetch(slices)
-    return np.array_equal(source.read(slices[0]), source.read(slices[1]))
+    for band in bands(first, shape):
+        one, other = source.read(band), source.read(replace(band, name=second))
+        if one.dtype == other.dtype:  # NumPy compares bytes much faster than 16-bit floats
+            one, other = one.view(np.uint8), other.view(np.uint8)
+        if not np.array_equal(one, other):
+            return False
+    return True
 
 
 def _some(names: list[str]) -> str:

@@ -39,7 +39,7 @@ class UrlFolder(Folder):
             )
         self._manifest = manifest
         # Each conversion writes its own id in the manifest, so a replaced checkpoint gets a new cache.
-        digest = hashlib.sha256(manifest).hexdigest()[:32]
+        self.manifest_digest = digest = hashlib.sha256(manifest).hexdigest()[:32]
         super().__init__(url, Path(constants.HF_ASSETS_CACHE, "jaxllm", digest).absolute())
         if super().size(MANIFEST) is None:
             self._store_locally(MANIFEST, manifest)

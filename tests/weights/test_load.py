@@ -7,11 +7,16 @@ from safetensors.numpy import load_file, save_file
 
 import jaxllm
 from jaxllm.models.hf_config import read_config
+from jaxllm.weights import tensors as tensors_module
+from jaxllm.weights.convert import convert
 from jaxllm.weights.formats import quantized_format
 from jaxllm.weights.locate import open_source
 from jaxllm.weights.tensors import SavedTensors
 from tests import tiny
 from tests.oracle import reference_logits
+from tests.weights.adapters import IDS as ADAPTER_IDS
+from tests.weights.adapters import train
+from tests.weights.file_server import COMMIT, REPO
 
 IDS = tiny.random_ids(14)
 
@@ -79,6 +84,45 @@ def test_a_head_that_differs_from_the_embedding_is_used_whatever_the_config_says
     assert (logits(model) == llm.logits(IDS)).all()
 
 
+def with_head(folder, where):
+    """A tied config, and a stored head that is the embedding except `where`."""
+
+    def change(tensors):
+        head = tensors["model.embed_tokens.weight"].copy()
+        head[where] += 1
+        return tensors | {"lm_head.weight": head}
+
+    return rewrite(tiny.write_model(folder, tiny.LLAMA, tie_word_embeddings=True, num_hidden_layers=1), change)
+
+
+@pytest.mark.parametrize("where", [(0, 0), (99, 71), (100, 0), (-1, -1), slice(0)], ids=str)
+def test_one_value_anywhere_unties_the_head(tmp_path, monkeypatch, where):
+    monkeypatch.setattr(tensors_module, "BAND_VALUES", 100 * 72)
+    source = open_source(with_head(tmp_path, where))
+    assert ("lm_head.weight" in SavedTensors(read_config(source.file), source).declared) == (where != slice(0))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_head_that_differs_in_its_last_rows_is_used_however_the_model_comes(tmp_path, server):
+    model = with_head(tmp_path / "model", slice(-4, None))
+    convert(open_source(model), tmp_path / "converted")
+    server.folders = {COMMIT: model, "converted": tmp_path / "converted"}
+    for name in (model, REPO, f"{server.url}/files/converted"):
+        np.testing.assert_allclose(logits(name), reference_logits(model, IDS), atol=1e-3)
+
+    expected = train(model, tmp_path / "adapter", target_modules=["q_proj"])
+    with jaxllm.LLM(model, adapter=tmp_path / "adapter", dtype="float32") as llm:
+        np.testing.assert_allclose(llm.logits(ADAPTER_IDS), expected, atol=1e-3)
+        llm.load_weights(load_file(model / "model.safetensors"))
+        np.testing.assert_allclose(llm.logits(ADAPTER_IDS), reference_logits(model, ADAPTER_IDS), atol=1e-3)
+
+
+def test_a_tied_model_refuses_new_weights_whose_head_differs_in_one_value(tmp_path):
+    tensors = load_file(with_head(tmp_path / "apart", (-1, -1)) / "model.safetensors")
+    with jaxllm.LLM(with_head(tmp_path / "tied", slice(0))) as llm, pytest.raises(ValueError, match="a tied head"):
+        llm.load_weights(tensors)
+
+
 def test_bloom_loads_without_its_prefix(tmp_path, tiny_bloom):
     model = tiny.write_model(tmp_path, tiny.BLOOM)
     rewrite(model, lambda tensors: {name.removeprefix("transformer."): values for name, values in tensors.items()})
@@ -90,6 +134,8 @@ def test_bloom_loads_without_its_prefix(tmp_path, tiny_bloom):
     [
         (without("model.layers.2.mlp.up_proj.weight"), {}, "lacks the tensor model.layers.2.mlp.up_proj.weight"),
         (without("lm_head.weight"), {}, "lacks the tensor lm_head.weight"),
+        (lambda saved: saved | {"norm.weight": saved["model.norm.weight"] + 1}, {}, "both model.norm.weight and norm"),
+        (lambda saved: saved | {"lm_head.bias": np.ones(tiny.VOCAB, np.float32)}, {}, "has the tensor lm_head.bias"),
         (dict, {"num_hidden_layers": 3}, "has the tensor model.layers.3"),
         (dict, {"intermediate_size": 160}, r"model.safetensors: .* \[72, 150\], but config.json implies \[72, 160\]"),
     ],

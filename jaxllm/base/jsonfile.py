@@ -37,7 +37,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"{path} is not valid JSON ({error}); correct it or download it again") from None
     if not isinstance(value, dict):
-        raise InvalidArgument(f"{path} must hold a JSON object, found {value!r:.60}")
+        raise InvalidArgument(f"{path} must hold a JSON object, found a {type(value).__name__}")
     return value
 
 

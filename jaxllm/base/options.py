@@ -13,8 +13,12 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def public_name(model: str) -> str:
-    """For logs and clients: a URL loses its password and its query, which may hold a signature."""
-    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", model) if "://" in model else model
+    """For errors, logs and clients: a URL loses its password and its query, which may hold a signature."""
+    scheme, is_url, rest = model.partition("://")
+    if not is_url:
+        return model
+    match = re.match(r"(?:[^/?#]*@)?((?:\[[^/?#@]*\]|[^/?#@:]*)(?::\d+)?(?:/[^?#]*)?)(?:[?#]|\Z)", rest)
+    return f"{scheme}://{match[1] if match else '...'}"  # a password with a / in it leaves no telling where it ends
 
 
 def _text(name: str, value: Any) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import public_name
 from jaxllm.kernels.formats import QUANTIZED
 from jaxllm.weights.locate import open_source
 
@@ -24,9 +25,9 @@ def command(arguments: tuple[str, ...], model: str | None, quantize: str | None,
     if len(given) not in (1, 2):
         raise click.UsageError("give one model, and at most one folder to write")
     if given[1:] and "://" in given[1]:
-        raise InvalidArgument(f"cannot write to {given[1]}; convert into a local folder, then upload that")
+        raise InvalidArgument(f"cannot write to {public_name(given[1])}; convert into a local folder, then upload that")
     source = open_source(given[0], revision)
-    directory = Path(os.path.expanduser(given[1])) if given[1:] else Path("checkpoints", _short_name(given[0]))
+    directory = Path(os.path.expanduser(given[1])) if given[1:] else Path("checkpoints", _short_name(source.name))
 
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # orbax starts JAX, which would take an accelerator's memory
     from jaxllm.weights.convert import convert

@@ -41,6 +41,7 @@ def open_tokenizer(opened: OpenedModel) -> Tokenizer | None:
     options = opened.options
     if options.tokenizer is None:
         return load_tokenizer(opened.source.file, options.chat_template)
-    if (tokenizer := load_tokenizer(open_source(options.tokenizer).file, options.chat_template)) is None:
-        raise InvalidArgument(f"tokenizer {options.tokenizer!r} has no tokenizer.json or tokenizer.model")
+    source = open_source(options.tokenizer)
+    if (tokenizer := load_tokenizer(source.file, options.chat_template)) is None:
+        raise InvalidArgument(f"tokenizer {source.name!r} has no tokenizer.json or tokenizer.model")
     return tokenizer

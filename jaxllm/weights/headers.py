@@ -39,7 +39,7 @@ def safetensors_entries(folder: Folder, file: str) -> dict[str, Entry]:
         raise gguf_error(where)
     start = 8 + int.from_bytes(first[:8], "little")
     if size >= 8 and start > MAX_HEADER:
-        raise InvalidArgument(f"{where} is not a safetensors file: it starts with {first!r}; {AGAIN}")
+        raise InvalidArgument(f"{where} is not a safetensors file; {AGAIN}")
     if size < start:
         raise InvalidArgument(f"{where} is truncated: it has {size} bytes, less than its header; {AGAIN}")
     text = folder.head(file, start)[8:]

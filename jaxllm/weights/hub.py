@@ -9,8 +9,8 @@ and is asked for each.
 import json
 import logging
 import re
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -20,8 +20,10 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import get_token_to_send, http_backoff, http_stream_backoff, httpx
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.options import public_name
 from jaxllm.weights.folder import is_inside, write_atomically
 from jaxllm.weights.mirror import Interrupted, Mirror
+from jaxllm.weights.secrecy import discreetly
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +69,7 @@ class Hub(Mirror):
                 hf.hf_hub_download(self.name, file, revision=self.commit, tqdm_class=_bar_that_calls(advance))
             except errors.HfHubHTTPError as error:
                 if error.response.is_server_error:  # the library retries these everywhere but in the transfer itself
-                    raise Interrupted(str(self._explain(error, file))) from error
+                    raise Interrupted(str(self._explain(error, file))) from None
                 raise
         return self.local(file).is_file()
 
@@ -84,7 +86,8 @@ class Hub(Mirror):
                         yield offset, piece
                         offset += len(piece)
                 except httpx.TransportError as error:
-                    raise Interrupted(f"cannot download {self.describe(file)}: {error}; run again to resume") from error
+                    problem = f"cannot download {self.describe(file)}: {_brief(error)}"
+                    raise Interrupted(f"{problem}; run again to resume") from None
 
     def _first_byte(self, reply: httpx.Response, file: str) -> int:
         """Where the body starts in the file. A server that ignores Range starts at 0."""
@@ -154,7 +157,8 @@ class Hub(Mirror):
             model = reply.json()
             if COMMIT.fullmatch(model["sha"]):
                 return model["sha"], {entry["rfilename"] for entry in model["siblings"]}
-        raise Unavailable(f"{constants.ENDPOINT} names no commit for {self.name}; check HF_ENDPOINT and any proxy")
+        hub = public_name(constants.ENDPOINT)
+        raise Unavailable(f"{hub} names no commit for {self.name}; check HF_ENDPOINT and any proxy")
 
     def _commit_with(self, file: str, revision: str) -> str | None:
         """The revision's commit, if it has the file."""
@@ -168,33 +172,27 @@ class Hub(Mirror):
             hf.hf_raise_for_status(reply)
         return reply.headers.get("x-repo-commit", revision)
 
-    @contextmanager
-    def _explained(self, file: str | None = None) -> Iterator[None]:
+    def _explained(self, file: str | None = None) -> AbstractContextManager[None]:
         """Turn the library's errors into ours. They share no base: a proxy that needs a package is an ImportError."""
         if file and self._offline:
             raise self.missing(file)
-        try:
-            yield
-        except JaxllmError:
-            raise
-        except (UnicodeEncodeError, httpx.LocalProtocolError):  # their text would show the token
-            raise InvalidArgument("the Hugging Face token (HF_TOKEN) has special characters; copy it again") from None
-        except Exception as error:
-            raise self._explain(error, file) from error
+        return discreetly(lambda error: self._explain(error, file))
 
     def _explain(self, error: BaseException, file: str | None) -> JaxllmError:
+        if isinstance(error, UnicodeEncodeError | httpx.LocalProtocolError):
+            return InvalidArgument("the Hugging Face token (HF_TOKEN) has special characters; copy it again")
         if isinstance(error, errors.LocalEntryNotFoundError):  # the cache was the library's last resort
             error = error.__cause__ or error
-        hub = constants.ENDPOINT
+        hub = public_name(constants.ENDPOINT)
         lack = f"{self.describe(file)} is not all in the cache" if file else f"{self.name} is not a folder"
         if isinstance(error, httpx.TransportError):
-            return Unavailable(f"{lack}, and the hub at {hub} cannot be reached: {error!r}; check the network")
+            return Unavailable(f"{lack}, and the hub at {hub} cannot be reached: {_brief(error)}; check the network")
         if file and isinstance(error, OSError) and error.errno:
             return self.cannot_store(error)
         if not isinstance(error, errors.HfHubHTTPError):
-            return Unavailable(f"{lack}, and the request to {hub} failed: {error}")
+            return Unavailable(f"{lack}, and the request to {hub} failed: {_brief(error)}")
 
-        status = error.response.status_code  # the error's own text may hold a store's signed URL
+        status = error.response.status_code
         login = "check that your token (HF_TOKEN) may read it"
         if not get_token_to_send(None):
             login = "set HF_TOKEN or run `hf auth login`"
@@ -209,6 +207,12 @@ class Hub(Mirror):
             f"{lack}, and the hub does not give it{at} (HTTP {status}); "
             f"check the name, and for a private or gated model {login}"
         )
+
+
+def _brief(error: BaseException) -> str:
+    """The error's kind, and its text only where that comes from this machine: others quote the URL or the reply."""
+    local = isinstance(error, httpx.NetworkError | httpx.TimeoutException | ImportError)
+    return repr(error) if local else type(error).__name__
 
 
 def _headers() -> dict[str, str]:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.options import public_name
 from jaxllm.weights.checkpoint import MANIFEST, UNFINISHED, Checkpoint
 from jaxllm.weights.folder import Folder
 from jaxllm.weights.headers import gguf_error
@@ -35,10 +36,11 @@ def open_folder(model: str | os.PathLike, revision: str | None = None) -> Folder
     if not isinstance(name, str) or not name.strip():
         raise InvalidArgument(f"model must be a hub id such as org/name, a folder or a URL, not {model!r}")
     path = os.path.expanduser(name)
+    shown = public_name(name) if "://" in name else name.partition("?")[0]  # it may be a URL that lacks its scheme
     if os.path.isdir(path):
         folder = Folder(name, Path(path).absolute())
     elif name.lower().endswith(".gguf"):
-        raise gguf_error(name)
+        raise gguf_error(shown)
     elif "://" in name:
         from jaxllm.weights.url import UrlFolder  # a local model need not wait for these clients to load
 
@@ -50,7 +52,7 @@ def open_folder(model: str | os.PathLike, revision: str | None = None) -> Folder
 
         return Hub(name, revision)
     else:
-        raise InvalidArgument(f"there is no folder {name}; model must be a folder, a hub id such as org/name or a URL")
+        raise InvalidArgument(f"there is no folder {shown}; model must be a folder, a hub id such as org/name or a URL")
     if revision is not None:
-        raise InvalidArgument(f"revision {revision!r} applies to hub ids, and {name} is not one; leave it out")
+        raise InvalidArgument(f"revision {revision!r} applies to hub ids, and {folder.name} is not one; leave it out")
     return folder

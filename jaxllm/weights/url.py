@@ -1,6 +1,7 @@
 """A converted checkpoint behind a URL. tensorstore fetches the chunks that this host needs, and they are cached."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,9 +11,11 @@ import tensorstore
 from huggingface_hub import constants
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.options import public_name
 from jaxllm.base.progress import progress
-from jaxllm.weights.checkpoint import MANIFEST, tensorstore_reason
+from jaxllm.weights.checkpoint import MANIFEST
 from jaxllm.weights.folder import Folder, write_atomically
+from jaxllm.weights.secrecy import discreetly
 
 DRIVERS = {"gs": "gcs", "s3": "s3", "http": "http", "https": "http"}
 RETRIES = {"max_retries": 6, "initial_delay": "0.1s", "max_delay": "4s"}  # tensorstore's own last a quarter of an hour
@@ -21,16 +24,15 @@ PARALLEL_FILES = 16
 
 class UrlFolder(Folder):
     def __init__(self, url: str) -> None:
-        self.name = url
-        try:
-            parts = urlsplit(url)
-            if parts.scheme not in DRIVERS:
-                raise ValueError(f"its scheme is not one of {', '.join(DRIVERS)}")
-            context = tensorstore.Context({f"{DRIVERS[parts.scheme]}_request_retries": RETRIES})
+        self.name = public_name(url)
+        scheme = url.partition("://")[0].strip().lower()
+        wrong = f"cannot open the URL {self.name}"
+        if scheme not in DRIVERS:
+            raise InvalidArgument(f"{wrong}: its scheme is not one of {', '.join(DRIVERS)}")
+        with discreetly(lambda _: InvalidArgument(f"{wrong}: it is malformed; check it, and escape any # as %23")):
+            parts, context = urlsplit(url), tensorstore.Context({f"{DRIVERS[scheme]}_request_retries": RETRIES})
             base = parts._replace(path=parts.path.rstrip("/") + "/").geturl()
             self._store = tensorstore.KvStore.open(base, context=context).result()
-        except ValueError as error:
-            raise InvalidArgument(f"cannot open the URL {url}: {tensorstore_reason(error)}") from error
         manifest = self._read(MANIFEST)
         if manifest is None:
             raise InvalidArgument(
@@ -40,7 +42,7 @@ class UrlFolder(Folder):
         self._manifest = manifest
         # Each conversion writes its own id in the manifest, so a replaced checkpoint gets a new cache.
         self.manifest_digest = digest = hashlib.sha256(manifest).hexdigest()[:32]
-        super().__init__(url, Path(constants.HF_ASSETS_CACHE, "jaxllm", digest).absolute())
+        super().__init__(self.name, Path(constants.HF_ASSETS_CACHE, "jaxllm", digest).absolute())
         if super().size(MANIFEST) is None:
             self._store_locally(MANIFEST, manifest)
 
@@ -69,12 +71,9 @@ class UrlFolder(Folder):
             self._store_locally(file, data)
 
     def _read(self, file: str) -> bytes | None:
-        try:
+        failed = f"cannot download {self.describe(file)}"
+        with discreetly(lambda error: Unavailable(f"{failed}: {_reason(error)}; check the URL and your access")):
             reply = self._store.read(file).result()
-        except ValueError as error:
-            raise Unavailable(
-                f"cannot download {self.describe(file)}: {tensorstore_reason(error)}; check the URL and your access"
-            ) from error
         return reply.value if reply.state == "value" else None
 
     def _store_locally(self, file: str, data: bytes) -> None:
@@ -82,3 +81,12 @@ class UrlFolder(Folder):
             write_atomically(self.local(file), data)
         except OSError as error:
             raise self.cannot_store(error) from error
+
+
+def _reason(error: Exception) -> str:
+    """Only words that are tensorstore's or curl's own: the rest of the message quotes the URL and the reply."""
+    text = str(error).partition("[http_response_body")[0]
+    if status := re.search(r"\[HTTP code (\d{3})\]", text):
+        return f"the store answers HTTP {status[1]}"
+    kind = re.search(r"(?<=CURL error )[A-Za-z ]+", text) or re.match(r"[A-Z_]+(?=:)", text)
+    return f"the request failed ({kind[0].strip() if kind else type(error).__name__})"

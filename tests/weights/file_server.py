@@ -12,6 +12,7 @@ from huggingface_hub import constants
 
 REPO = "org/model"
 COMMIT = "a" * 40
+SECRET = "0pen5esame"
 
 
 class FileServer(ThreadingHTTPServer):
@@ -32,7 +33,7 @@ class FileServer(ThreadingHTTPServer):
         self.api = True  # without it, it is a mirror of the files alone
         self.cuts = iter(())  # for each coming download, the bytes after which the connection drops
         self.statuses = iter(())  # for each coming download, an error to give instead
-        self.refusals = iter(())  # for each coming request of any kind, None or a proxy's (status, headers)
+        self.refusals = iter(())  # for each coming request of any kind, None, (status, headers[, body]) or raw bytes
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
@@ -48,8 +49,8 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         server.requests.append((self.command, self.path, self.headers["Authorization"]))
         if refusal := next(server.refusals, None):
-            return self.reply(*refusal)
-        if match := re.fullmatch(r"/files/(\w+)/(.+)", self.path):
+            return self.wfile.write(refusal) if isinstance(refusal, bytes) else self.reply(*refusal)
+        if match := re.fullmatch(r"/files/(\w+)/([^?]+)(\?.*)?", self.path):
             return self.send_file(match[1], unquote(match[2]), {})
         match = re.fullmatch(rf"/{REPO}/resolve/([^/]+)/(.+)|/api/models/{REPO}/revision/([^/]+)", self.path)
         if self.path.startswith("/api/") and not server.api:
@@ -70,7 +71,8 @@ class Handler(BaseHTTPRequestHandler):
         path = server.folders[commit] / file
         if server.store and file.endswith(".safetensors") and path.is_file():
             linked = {"X-Linked-Size": path.stat().st_size, "X-Linked-Etag": etag(path.read_bytes())}
-            return self.reply(302, headers | linked | {"Location": f"{server.store.url}/files/{commit}/{match[2]}"})
+            signed = f"{server.store.url}/files/{commit}/{match[2]}?signature={SECRET}"
+            return self.reply(302, headers | linked | {"Location": signed})
         return self.send_file(commit, file, headers)
 
     do_HEAD = do_GET

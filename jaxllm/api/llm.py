@@ -104,7 +104,8 @@ class LLM(Methods):
     def differentiable(self) -> tuple[Callable[[Any, Any], "jax.Array"], Any]:
         """`apply` and `params`, where `apply(params, embeddings [batch, tokens, width])` gives float32 logits.
 
-        It is pure, and works under `jax.jit` and `jax.grad`. The weights are frozen: only embeddings get a gradient.
+        It is pure, and works under `jax.jit` and `jax.grad`. The weights are frozen: only embeddings get a gradient,
+        and asking for that of `params` is an error.
         """
         from jaxllm.runner.gradient import differentiable
 

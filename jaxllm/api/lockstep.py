@@ -28,6 +28,7 @@ from jaxllm.base.errors import InvalidArgument, Overloaded, Unavailable
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import Intake
+from jaxllm.engine.passes import Backward
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.step import Runner
 from jaxllm.mesh.hosts import Hosts
@@ -60,6 +61,8 @@ class Lockstep(Engine):
                 raise InvalidArgument("the processes disagree on this call's tokens or session; check their tokenizers")
             for request in requests:
                 self._numbers[request] = next(self._count)
+                if isinstance(request, Backward):
+                    request.stop_asking()  # the processes would finish compiling at different times
                 if request.pinned:
                     self._numbers.setdefault(request.pinned, next(self._count))
             super().submit(requests)

@@ -43,9 +43,5 @@ def samplings(count: int, sampling: Any, options: Mapping[str, Any]) -> list[Sam
         raise InvalidArgument(
             f"sampling has {len(given)} entries for {count} prompts; give one, or one for each", param="sampling"
         )
-    merged = [replace(one, **options) for one in given] * (1 if each else count)
-    if each and "seed" not in options:
-        return merged
-    return [
-        one if one.seed is None or not i else replace(one, seed=(one.seed + i) % 2**64) for i, one in enumerate(merged)
-    ]
+    merged = [replace(one, **options) if options else one for one in given] * (1 if each else count)
+    return merged if each and "seed" not in options else [one.for_choice(i) for i, one in enumerate(merged)]

@@ -1,5 +1,6 @@
 """Users' arrays (NumPy, JAX, torch or nested lists) to NumPy, and results back to the same kind and place."""
 
+import contextlib
 import math
 import sys
 from typing import Any
@@ -20,6 +21,28 @@ def named_dtype(name: str) -> np.dtype:
     return np.dtype(name)
 
 
+def as_array(x: Any) -> np.ndarray:
+    """`np.asarray`, except that a list with text or booleans among its numbers gives an array that is not of numbers.
+
+    NumPy would widen every number to the length of the longest text, which takes gigabytes.
+    """
+    return np.empty(1, object) if isinstance(x, list | tuple) and not _only_numbers(x, 8) else np.asarray(x)
+
+
+def _only_numbers(items: list | tuple, depth: int) -> bool:
+    kinds = set(map(type, items))
+    if not depth or any(issubclass(kind, str | bytes | bool) for kind in kinds):
+        return False
+    return kinds <= {int, float} or all(_only_numbers(x, depth - 1) for x in items if isinstance(x, list | tuple))
+
+
+def as_ids(ids: Any, name: str, expected: str = "a list of integer token ids") -> np.ndarray:
+    with contextlib.suppress(TypeError, ValueError):
+        if (array := as_array(ids)).ndim == 1 and (not array.size or array.dtype.kind in "iu"):
+            return array
+    raise refuse(name, expected, ids)
+
+
 def to_host(x: Any, name: str) -> np.ndarray:
     """Integers or FLOATS. A JAX array that spans several processes is gathered, so all of them must call this."""
     if _is(x, "jax.core", "Tracer"):
@@ -33,12 +56,19 @@ def to_host(x: Any, name: str) -> np.ndarray:
 
         x = multihost_utils.process_allgather(x, tiled=True)
     try:
-        array = np.asarray(x)
+        array = as_array(x)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgument(f"{name} cannot be read as an array: {error}") from None
     if array.dtype.kind not in "iu" and array.dtype.name not in FLOATS:
         raise refuse(name, "an array of integers or floats" + " (see tokenize)" * isinstance(x, str), x)
     return array
+
+
+def narrowed(result: np.ndarray, dtype: Any) -> np.ndarray:
+    """A result in the dtype of its input, which must be able to hold it."""
+    if np.dtype(dtype) == np.float16 and (peak := np.abs(result).max()) >= 65520:  # which rounds to infinity
+        raise InvalidArgument(f"the result reaches {peak:g}, which float16 cannot hold; pass float32 or bfloat16")
+    return result.astype(dtype, copy=False)
 
 
 class Given:
@@ -71,10 +101,10 @@ class Given:
         x = self._original
         if self._ids or not hasattr(x, "dtype"):
             return result.astype(np.float32, copy=False)
+        result = narrowed(result, dtype or self.values.dtype)
         if _is(x, "torch", "Tensor"):
             tensor = sys.modules["torch"].from_numpy(result.astype(np.float32))
             return tensor.to(x.device, tensor.dtype if dtype else x.dtype)
-        result = result.astype(dtype or self.values.dtype, copy=False)
         return _placed_like(x, result) if _is(x, "jax", "Array") else result
 
 

@@ -1,7 +1,10 @@
 """The errors that jaxllm raises, in a script and through a client alike."""
 
 import copy
+import logging
 from typing import Self
+
+log = logging.getLogger(__name__)
 
 
 class JaxllmError(Exception):
@@ -44,3 +47,11 @@ class Aborted(Unavailable):
     """A session lost its KV cache, which cannot be rebuilt from tokens. Open a new one."""
 
     code = "aborted"
+
+
+def as_jaxllm_error(error: Exception) -> JaxllmError:
+    """What a request's caller is told of an exception. Only ours are worded for callers; the log gets the others."""
+    if isinstance(error, JaxllmError):
+        return error
+    log.error("a request met a bug", exc_info=error)
+    return JaxllmError(f"internal error ({type(error).__name__}); the log has the details")

@@ -1,7 +1,6 @@
 """Reads a model's small files, however an editor or a clone left them."""
 
 import json
-import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -38,20 +37,6 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InvalidArgument(f"{path} is not valid JSON ({error}); correct it or download it again") from None
     if not isinstance(value, dict):
         raise InvalidArgument(f"{path} must hold a JSON object, found {value!r:.60}")
-    return value
-
-
-def parse_object(text: str | bytes, name: str, param: str | None = None) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InvalidArgument(
-            f"{name} is not valid JSON: {error.msg} (character {error.pos + 1})", param=param
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"{name} is not valid JSON: {error}", param=param) from None
-    if not isinstance(value, dict):
-        raise InvalidArgument(f"{name} must be a JSON object, got {reprlib.repr(value)}", param=param)
     return value
 
 

@@ -25,10 +25,11 @@ log = logging.getLogger(__name__)
 @click.argument("jobs_file", metavar="JOBS", type=Path)
 @click.argument("results_file", metavar="RESULTS", type=Path)
 @click.option("--server", metavar="HOST:PORT", help="The gRPC address of a server. By default, load the model here.")
+@click.option("--strict", is_flag=True, help="Exit with status 1 if any job has failed, in this run or an earlier one.")
 @flags(ClientOptions)
 @flags(Options)
 @flags(Sampling)
-def command(jobs_file: Path, results_file: Path, server: str | None, **values: Any) -> None:
+def command(jobs_file: Path, results_file: Path, server: str | None, strict: bool, **values: Any) -> int:
     """Run a JSON Lines file of jobs, and append to RESULTS. Run it again to resume.
 
     Sampling flags are the defaults for jobs that do not set them.
@@ -46,3 +47,4 @@ def command(jobs_file: Path, results_file: Path, server: str | None, **values: A
                 statuses = run_jobs(model, pending, results, defaults)
     earlier = len(jobs) - len(pending)
     log.info("%d jobs finished, %d failed, %d already had a result", statuses["finished"], statuses["failed"], earlier)
+    return int(strict and bool(statuses["failed"] or results.failed_earlier(jobs)))

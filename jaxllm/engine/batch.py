@@ -38,7 +38,7 @@ class MicroBatch:
     @property
     def room(self) -> int:
         """How many more tokens fit."""
-        sequences = 1 if self.kind.output == Output.GRADIENT else self.limits.max_running
+        sequences = 1 if self.kind.output in (Output.GRADIENT, Output.COMPILED) else self.limits.max_running
         return self.limits.max_step_tokens - self.lengths["tokens"] if len(self.pieces) < sequences else 0
 
     def add(self, request: "Request", stop: int, **entries: Any) -> None:
@@ -49,10 +49,9 @@ class MicroBatch:
         entries["page_tables"] = [request.pages[: pages_for(stop)]]
         results = "rows" if self.kind.output == Output.SAMPLES else "tokens"
         first = self.lengths[results]
-        for name, part in entries.items():
-            if len(part):
-                self._parts[name].append(part)
-                self.lengths[name] += len(part)
+        for name in [name for name, part in entries.items() if len(part)]:  # what raises must leave no part behind
+            self._parts[name].append(entries[name])
+            self.lengths[name] += len(entries[name])
         self.pieces.append(Piece(request, start, stop, slice(first, self.lengths[results])))
 
     def step(self) -> Step:

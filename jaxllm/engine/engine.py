@@ -11,18 +11,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable
+from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable, as_jaxllm_error
 from jaxllm.engine.batch import MicroBatch
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.scheduler import Scheduler
-from jaxllm.engine.step import PAGE_SIZE, Runner
+from jaxllm.engine.step import PAGE_SIZE, Runner, Step
 from jaxllm.engine.suspects import MAX_CRASHES
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SWEEP_SECONDS = 0.1  # how often time-outs are checked
+BLOCKED_TIMEOUT = 60.0  # seconds that a request with no time-out of its own waits for pages that sessions hold
 
 
 class MeshLost(Exception):
@@ -65,7 +66,6 @@ class Engine:
         self._max_queue, self._queue_timeout = max_queue, queue_timeout
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._in_flight: deque[MicroBatch] = deque()
-        self._pinned: set[Pinned] = set()
         self._paused_for: deque[tuple[Callable[[], object], Future]] = deque()
         self._next_sweep = 0.0
         self._lost = False  # the runner is gone, and none has replaced it yet
@@ -155,7 +155,7 @@ class Engine:
             self._thread.join()
 
     def turn(self) -> bool:
-        """Read the inbox, keep the runner fed, and collect one step. Says whether there was any to collect."""
+        """Read the inbox, keep the runner fed, and collect one step. Says whether there is more to do."""
         while not self._inbox.empty():
             self._inbox.get()()
         self._sweep()
@@ -181,10 +181,15 @@ class Engine:
         suspects = self._scheduler.suspects
         depth = 1 if suspects.alone else self.runner.limits.depth
         while not self._paused_for and len(self._in_flight) < depth:
-            if (batch := self._scheduler.schedule()) is None:
+            batch = self._scheduler.schedule()
+            step = batch and self._gather(batch)
+            failures = self._end_failed()
+            if not batch or not step:
+                if not self._in_flight and (batch or failures):
+                    return True  # the others may run at the next turn
                 break
             self._in_flight.append(batch)
-            self.runner.submit(batch.step())
+            self.runner.submit(step)
         if not self._in_flight:
             return False
         result = self.runner.collect()
@@ -194,10 +199,29 @@ class Engine:
             suspects.passed(piece)
             if piece.request.done:
                 self._forget(piece.request)
+        self._end_failed()
         return True
 
+    def _gather(self, batch: MicroBatch) -> Step | None:
+        """If the pieces make no step, each gets one to itself, which shows whose fault it is."""
+        try:
+            return batch.step()
+        except Exception as error:
+            self._scheduler.take_back(batch)
+            self._scheduler.suspects.isolate(batch.pieces)
+            if len(batch.pieces) == 1:
+                self._scheduler.failed[batch.pieces[0].request] = error
+            return None
+
+    def _end_failed(self) -> bool:
+        failed, self._scheduler.failed = self._scheduler.failed, {}
+        for request, error in failed.items():
+            self._end(request)
+            self._tell(request, as_jaxllm_error(error))
+        return bool(failed)
+
     def _start_over(self, runner: Runner) -> None:
-        for pinned in [pinned for pinned in self._pinned if pinned.pages]:
+        for pinned in [pinned for pinned in self._scheduler.sessions if pinned.pages]:
             self._unpin(pinned, Aborted("the mesh changed, and this session lost its KV cache; open a new session"))
         self._in_flight.clear()
         self._scheduler.restart(runner.limits)
@@ -215,7 +239,7 @@ class Engine:
 
     def _wait(self) -> None:
         try:
-            command = self._inbox.get(timeout=_SWEEP_SECONDS if self._live or self._pinned else None)
+            command = self._inbox.get(timeout=_SWEEP_SECONDS if self._live or self._scheduler.sessions else None)
         except queue.Empty:
             return
         command()
@@ -248,14 +272,14 @@ class Engine:
             raise Overloaded(f"the queue is full (max_queue is {self._max_queue}); try again later")
 
     def _add(self, requests: Sequence[Request]) -> None:
+        caller = object()
         for request in requests:
+            request.caller = caller
             if request.timeout is None:
                 request.timeout = self._queue_timeout
             if request.pinned and request.pinned.error:
                 self._end(request, request.pinned.error)
             elif not request.done:
-                if request.pinned:
-                    self._pinned.add(request.pinned)
                 self._scheduler.add(request)
 
     def _end(self, request: Request, error: JaxllmError | None = None) -> None:
@@ -264,11 +288,17 @@ class Engine:
         request.done = True
         if request.pinned and request.started and not request.pinned.error:
             request.pinned.error = Aborted("a call of this session was interrupted; open a new session")
-            self._pinned.discard(request.pinned)
+            self._scheduler.sessions.discard(request.pinned)
         self._scheduler.remove(request)
         self._forget(request)
         if error:
+            self._tell(request, error)
+
+    def _tell(self, request: Request, error: JaxllmError) -> None:
+        try:
             request.sink(error)
+        except Exception:
+            log.exception("a request's caller could not be told of its end")
 
     def _forget(self, request: Request) -> None:
         self._scheduler.suspects.forget(request)
@@ -281,8 +311,8 @@ class Engine:
         if pinned.error:
             return
         pinned.error = error
-        self._pinned.discard(pinned)
-        users = [r for r in (*self._scheduler.running, *self._scheduler.waiting) if r.pinned is pinned]
+        self._scheduler.sessions.discard(pinned)
+        users = [request for request in self._scheduler.requests() if request.pinned is pinned]
         for request in users:
             self._end(request, error)  # which frees the pages, once no step uses them
         if not users:
@@ -292,12 +322,25 @@ class Engine:
         if (now := time.monotonic()) < self._next_sweep:
             return
         self._next_sweep = now + _SWEEP_SECONDS
-        requests = [*self._scheduler.running, *self._scheduler.waiting]
+        requests = self._scheduler.requests()
         for request in requests:
-            if request.started is None and request.timeout is not None and now - request.arrived > request.timeout:
-                self._end(
-                    request, Overloaded(f"the request waited {request.timeout:g} s for its turn; try again later")
-                )
-        for pinned in self._pinned - {request.pinned for request in requests}:
+            request.resting = False
+            if error := _overdue(request, now):
+                self._end(request, error)
+        for pinned in self._scheduler.sessions - {request.pinned for request in requests}:
             if pinned.idle_timeout is not None and now - pinned.last_used > pinned.idle_timeout:
                 self._unpin(pinned, Aborted(f"the session was freed after {pinned.idle_timeout:g} s of idleness"))
+
+
+def _overdue(request: Request, now: float) -> Overloaded | None:
+    unstarted = request.started is None and request.timeout is not None
+    since = request.arrived if unstarted else request.blocked_since
+    timeout = BLOCKED_TIMEOUT if request.timeout is None else request.timeout
+    if since is None or now - since <= timeout:
+        return None
+    if request.blocked_since:
+        return Overloaded(
+            f"the request waited {timeout:g} s for KV pages that open sessions hold; "
+            "try again later, close a session, or raise kv_cache_tokens"
+        )
+    return Overloaded(f"the request waited {timeout:g} s for its turn; try again later")

@@ -1,22 +1,21 @@
 """A request for text: which logits it needs, and what its tokens add up to."""
 
+import math
 import secrets
 import time
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
+from jaxllm.engine.adjustments import Adjustments, bias_table
 from jaxllm.engine.batch import Kind, MicroBatch
 from jaxllm.engine.outputs import Chunk, Timing, Usage
-from jaxllm.engine.pages import page_key
-from jaxllm.engine.request import Request
+from jaxllm.engine.pages import page_key, salt_key
+from jaxllm.engine.request import Request, not_finite
 from jaxllm.engine.sampling import Sampling
-from jaxllm.engine.step import ADJUSTMENT, PAGE_SIZE
+from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.text.stream import TextStream
-
-_NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
 
 
 class Generation(Request):
@@ -32,9 +31,10 @@ class Generation(Request):
         text: TextStream | None = None,
         echo: str = "",
         unscored: int = 0,  # how many of the prompt's first scores are not wanted
+        biases: np.ndarray | None = None,  # `bias_table(sampling)`, if it is at hand
     ) -> None:
         super().__init__(kind, sampling.priority)
-        self.tokens = list(prompt)
+        self.tokens = prompt  # until its first token, it shares this list with the other choices
         self.cacheable = True  # whether its pages may enter the prefix cache
         self.cached_tokens = 0  # that came from there
         self.remembered = 0  # how many of its pages have been offered to it
@@ -42,9 +42,9 @@ class Generation(Request):
         self.sampling = sampling
         self.prompt_length = len(prompt)
         self.max_length = max_length  # of prompt and output together
-        self._end_tokens = end_tokens
+        self.end_tokens = end_tokens
         self._text = text
-        self._echo = echo
+        self.echo = echo
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
         self._logprobs = -1 if sampling.logprobs is None else sampling.logprobs
         self._settings = (
@@ -54,11 +54,7 @@ class Generation(Request):
         self._scores_prompt = sampling.echo and sampling.logprobs is not None
         self._first_scored = unscored
         self._prompt_scores: list[tuple[float, dict[int, float]]] = []
-        self._penalised = sampling.repetition_penalty != 1 or bool(
-            sampling.presence_penalty or sampling.frequency_penalty
-        )
-        # How often each adjusted token was generated. Those of the prompt and the biases start at zero.
-        self._counts = Counter(dict.fromkeys(prompt if sampling.repetition_penalty != 1 else (), 0))
+        self._adjustments = Adjustments(sampling, bias_table(sampling) if biases is None else biases, prompt)
         self._awaited_row = 0  # of the last step that samples for it
         self._first_token: float | None = None
 
@@ -77,7 +73,8 @@ class Generation(Request):
         """What the prefix cache calls its first `count` pages."""
         keys = self._page_keys
         while (page := len(keys)) < count:
-            keys.append(page_key(keys[-1] if page else b"", self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]))
+            previous = keys[-1] if page else salt_key(self.sampling.cache_salt)
+            keys.append(page_key(previous, self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]))
         return keys[:count]
 
     def schedulable(self, runs_ahead: bool) -> int:
@@ -92,7 +89,7 @@ class Generation(Request):
         of one token that is only echoed: it runs, because a request ends only by receiving a result.
         """
         known = len(self.tokens)
-        if runs_ahead and self.scheduled == known and not self._penalised:
+        if runs_ahead and self.scheduled == known and not self._adjustments.follow_output:
             known += 1
         return min(known, max(self.max_length - 1, 1))
 
@@ -107,8 +104,8 @@ class Generation(Request):
             stop = min(stop, max(start, unscored.start) + free_rows)
         elif not free_rows:
             return
-        adjustments = self._adjustments() if self._samples_at(stop) else _NO_ADJUSTMENTS
-        if stop == start or lengths["adjustments"] + len(adjustments) > batch.limits.max_adjustments:
+        adjusted = self._adjustments.size() if self._samples_at(stop) else 0
+        if stop == start or lengths["adjustments"] + adjusted > batch.limits.max_adjustments:
             return
         tokens = self.tokens[start:stop] or [-1 - self._awaited_row]
         offset = lengths["tokens"] - start  # from a position to its place in the step
@@ -116,37 +113,25 @@ class Generation(Request):
         rows = [(offset + position, *self._settings, self.tokens[position + 1]) for position in scored]
         ends = [lengths["adjustments"]] * len(rows)
         if self._samples_at(stop):
-            self._awaited_row = adjustments["row"] = lengths["rows"] + len(rows)
+            self._awaited_row = lengths["rows"] + len(rows)
             rows.append((offset + stop - 1, *self._settings, -1))
-            ends.append(lengths["adjustments"] + len(adjustments))
+            ends.append(lengths["adjustments"] + adjusted)
+        adjustments = self._adjustments.table(self._awaited_row) if adjusted else ()
         batch.add(self, stop, tokens=tokens, rows=rows, adjustments=adjustments, adjustment_starts=ends)
 
     def _samples_at(self, stop: int) -> bool:
         return len(self.tokens) <= stop < self.max_length
 
-    def _adjustments(self) -> np.ndarray:
-        options, counts = self.sampling, self._counts
-        biases = options.logit_bias or {}
-        if not (counts or biases):
-            return _NO_ADJUSTMENTS
-        unseen = [token for token in biases if token not in counts]
-        table = np.zeros(len(counts) + len(unseen), ADJUSTMENT)
-        table["token"] = tokens = [*counts, *unseen]
-        table["shrink"] = 1
-        table["shrink"][: len(counts)] = options.repetition_penalty
-        times = np.fromiter(counts.values(), np.float32, len(counts))
-        table["add"][: len(counts)] = -options.frequency_penalty * times - options.presence_penalty * (times > 0)
-        if biases:
-            table["add"] += np.maximum([biases.get(token, 0.0) for token in tokens], -1e30)
-        return table
-
     def receive(self, start: int, stop: int, output: np.ndarray) -> None:
         sampled = self._samples_at(stop)
+        for row, logprob in enumerate(output["logprob"].tolist(), stop - len(output)):
+            if math.isnan(logprob):
+                raise not_finite("logits", row)
         self._prompt_scores.extend(self._score(sample) for sample in output[: len(output) - sampled])
         if sampled:
             self._append(output[-1])
         elif self.max_length == self.prompt_length and stop >= self.max_length - 1:
-            self._emit("", [], [], "length")
+            self._emit(self._text.finish() if self._text and self.sampling.echo else "", [], [], "length")
 
     def _score(self, sample: np.void) -> tuple[float, dict[int, float]]:
         count = self._logprobs
@@ -155,10 +140,11 @@ class Generation(Request):
 
     def _append(self, sample: np.void) -> None:
         token = int(sample["token"])
+        if len(self.tokens) == self.prompt_length:
+            self.tokens = self.tokens.copy()
         self.tokens.append(token)
-        if self._penalised:
-            self._counts[token] += 1
-        reason = "stop" if token in self._end_tokens else None
+        self._adjustments.generated(token)
+        reason = "stop" if token in self.end_tokens else None
         text = self._text.push(token) if self._text and not reason else ""
         if not reason and len(self.tokens) == self.max_length:
             reason = "length"
@@ -175,7 +161,7 @@ class Generation(Request):
             chunk = replace(chunk, logprobs=[s[0] for s in scores], top_logprobs=[s[1] for s in scores])
         if self._first_token is None:
             self._first_token = now
-            chunk = replace(chunk, text=self._echo + text, prompt_token_ids=self.tokens[: self.prompt_length])
+            chunk = replace(chunk, text=self.echo + text, prompt_token_ids=self.tokens[: self.prompt_length])
             if self._scores_prompt:
                 scores = self._prompt_scores
                 chunk = replace(

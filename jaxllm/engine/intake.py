@@ -1,23 +1,30 @@
 """Turns what a user asks for into a checked request."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jaxllm.base.abandon import check_abandoned
+from jaxllm.base.arrays import as_ids
 from jaxllm.base.declare import boolean, refuse
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.adjustments import bias_table
 from jaxllm.engine.batch import Kind
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.sampling import Sampling
 from jaxllm.models.config import ModelConfig
-from jaxllm.text.stream import TextStream
+from jaxllm.text.stream import TextStream, echo_of
 from jaxllm.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | np.ndarray
+
+# Prose and code have 3 to 5 characters for a token. The limit is far above that, and bounds the work of tokenizing.
+MAX_CHARS_PER_TOKEN, MAX_CHARS_AT_LEAST = 16, 2**19
 
 SCORING = Sampling(max_tokens=0, echo=True, logprobs=1)
 
@@ -36,39 +43,53 @@ class Intake:
     seeds: random.Random | None = None  # for requests without one, where several processes must draw alike
 
     def generation(
-        self,
-        prompt: Prompt | Messages,
-        sampling: Sampling,
-        template_kwargs: Mapping[str, Any] | None = None,
-        ids: list[int] | None = None,  # of the prompt, if an earlier call has made them
+        self, prompt: Prompt | Messages, sampling: Sampling, template_kwargs: Mapping[str, Any] | None = None
     ) -> Generation:
+        return next(self.generations([prompt], sampling, template_kwargs))
+
+    def generations(
+        self, prompts: Sequence[Any], sampling: Sampling, template_kwargs: Mapping[str, Any] | None = None, n: int = 1
+    ) -> Iterator[Generation]:
+        """n for the first prompt, then n for the second. The options are checked once, and so is each prompt.
+
+        The prompts are all conversations, or none is.
+        """
         self.token_ids(sampling.stop_token_ids, "stop_token_ids")
         self.token_ids(list(sampling.logit_bias or ()), "logit_bias")
         if sampling.stop:
             self._tokenizer("stop", "stop strings need")
-        ids = ids or self.prompt_ids(prompt, template_kwargs)
-        if is_chat(prompt) and sampling.default_length:
+        chat, kind, biases = is_chat(prompts[0]), Kind(0, self.config.num_hidden_layers), bias_table(sampling)
+        if chat and sampling.default_length:
             sampling = replace(sampling, max_tokens=None)
-        if self.seeds and sampling.seed is None:
-            sampling = replace(sampling, seed=self.seeds.getrandbits(63))
-        wanted = self.max_context if sampling.max_tokens is None else len(ids) + sampling.max_tokens
-        ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens(is_chat(prompt)))}
-        text, echo = None, ""
-        if self.tokenizer:
-            text = TextStream(self.tokenizer, ids, sampling.stop)
-            if sampling.echo:
-                echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
-        kind = Kind(0, self.config.num_hidden_layers)
-        return Generation(kind, ids, sampling, min(wanted, self.max_context), ends, text, echo)
+        ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens(chat))}
+        for number, prompt in enumerate(prompts):
+            check_abandoned()
+            ids, echo = self.prompt_ids(prompt, template_kwargs), ""
+            wanted = self.max_context if sampling.max_tokens is None else len(ids) + sampling.max_tokens
+            if self.tokenizer and sampling.echo:
+                echo = prompt if isinstance(prompt, str) else echo_of(self.tokenizer, ids)
+            for index in range(number * n, (number + 1) * n):
+                own = sampling.for_choice(index)
+                if self.seeds and own.seed is None:
+                    own = own.with_seed(self.seeds.getrandbits(63))
+                text = TextStream(self.tokenizer, ids, sampling.stop) if self.tokenizer else None
+                yield Generation(kind, ids, own, min(wanted, self.max_context), ends, text, echo, biases=biases)
 
     def prompt_ids(self, prompt: Prompt | Messages, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        """The ids of a prompt that is not empty and fits the context."""
+        """The ids of a prompt that is not empty and fits the context. Each check comes before the work it saves."""
         name = "messages" if is_chat(prompt) else "prompt"
-        if isinstance(prompt, str) or is_chat(prompt):
-            self._check_characters(prompt, name)
-            prompt = self.tokenize(prompt, True, template_kwargs, name) if len(prompt) else []  # type: ignore[arg-type]
+        if is_chat(prompt):
+            if len(prompt) > self.max_context:
+                raise self._too_long(name, f"{len(prompt)} entries")
+            check = partial(self._check_characters, name)
+            prompt = self._tokenizer(name).template.render(prompt, template_kwargs, check)
+        if isinstance(prompt, str):
+            self._check_characters(name, len(prompt))
+            if (tokenizer := self._tokenizer(name)).exceeds(prompt, self.max_context):
+                raise self._too_long(name, f"{len(prompt)} characters, which make more tokens")
+            prompt = tokenizer.encode(prompt, name == "prompt", name) if prompt else []  # a template writes its own BOS
         elif isinstance(prompt, list):
-            self.check_length(len(prompt), name)  # before the work of checking each id
+            self.check_length(len(prompt), name)
         ids = self.token_ids(prompt, name)
         self.check_length(len(ids), name)
         return ids
@@ -80,31 +101,19 @@ class Intake:
             raise self._too_long(name, f"{length} tokens")
 
     def token_ids(self, ids: Any, name: str) -> list[int]:
-        expected = "a list of integer token ids" + (" or a string" if name == "prompt" else "")
-        try:
-            array = np.asarray(ids)
-        except (TypeError, ValueError):
-            raise refuse(name, expected, ids) from None
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise refuse(name, expected, ids)
+        array = as_ids(ids, name, "a list of integer token ids" + (" or a string" if name == "prompt" else ""))
         if array.size and len(wrong := array[(array < 0) | (array >= self.config.vocab_size)]):
             last = self.config.vocab_size - 1
             raise InvalidArgument(f"{name} has the id {wrong[0]}; token ids run from 0 to {last}", param=name)
         return array.tolist()
 
-    def tokenize(
-        self,
-        text: str | Messages,
-        add_special_tokens: bool = True,
-        template_kwargs: Mapping[str, Any] | None = None,
-        name: str = "text",
-    ) -> list[int]:
-        tokenizer = self._tokenizer(name)
+    def tokenize(self, text: str | Messages, add_special_tokens: bool = True) -> list[int]:
+        tokenizer = self._tokenizer("text")
         if isinstance(text, str):
-            return tokenizer.encode(text, boolean("add_special_tokens", add_special_tokens), name)
+            return tokenizer.encode(text, boolean("add_special_tokens", add_special_tokens))
         if not is_chat(text):
-            raise refuse(name, "a string or a list of messages", text)
-        return tokenizer.encode_chat(text, template_kwargs)
+            raise refuse("text", "a string or a list of messages", text)
+        return tokenizer.encode_chat(text)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer("token_ids").decode(self.token_ids(token_ids, "token_ids"))
@@ -123,13 +132,13 @@ class Intake:
             return (*ends, self.tokenizer.eos_token_id)
         return ends
 
-    def _check_characters(self, prompt: Any, name: str) -> None:
-        """Refuse, without tokenizing it, a text that could not fit even as the longest tokens."""
+    def _check_characters(self, name: str, chars: int) -> None:
+        """Refuse, without tokenizing it, a text that could not fit even as the longest tokens, or is past the limit."""
         longest = self._tokenizer(name).max_token_chars
-        if is_chat(prompt) and len(prompt) > self.max_context:
-            raise self._too_long(name, f"{len(prompt)} entries")
-        if (chars := _characters(prompt)) > longest * self.max_context:
+        if chars > longest * self.max_context:
             raise self._too_long(name, f"{chars} characters, at least {chars // longest} tokens")
+        if chars > (limit := max(MAX_CHARS_PER_TOKEN * self.max_context, MAX_CHARS_AT_LEAST)):
+            raise self._too_long(name, f"{chars} characters where the limit is {limit}")
 
     def _too_long(self, name: str, size: str) -> InvalidArgument:
         """Agents shorten their history on this error. LangChain knows it by its code, and litellm by its words."""
@@ -139,14 +148,3 @@ class Intake:
             param=name if name.isidentifier() else None,
             code="context_length_exceeded",
         )
-
-
-def _characters(value: Any, depth: int = 4) -> int:
-    """The length of a prompt's text, or of the content of its messages."""
-    if isinstance(value, str):
-        return len(value)
-    if depth and isinstance(value, Mapping):
-        return _characters(value.get("content") or value.get("text"), depth - 1)
-    if depth and isinstance(value, list | tuple):
-        return sum(_characters(item, depth - 1) for item in value)
-    return 0

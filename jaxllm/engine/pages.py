@@ -12,6 +12,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def salt_key(salt: str | None) -> bytes:
+    """What comes before a first page. Being personalised, it is never the key of some tokens."""
+    return b"" if salt is None else hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+
+
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by all the tokens up to its end."""
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
@@ -74,6 +79,12 @@ class PagePool:
         self._idle.clear()
         self._page_of.clear()
         self._key_of.clear()
+
+    def forget_pages(self, pages: Iterable[int]) -> None:
+        """Take pages that are in use out of the prefix cache."""
+        for page in pages:
+            if page in self._key_of:
+                del self._page_of[self._key_of.pop(page)]
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

@@ -1,14 +1,14 @@
 """Requests for hidden states, logits and gradients. Their sinks get one list of float32 arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.engine.batch import Kind, MicroBatch
 from jaxllm.engine.intake import Intake
-from jaxllm.engine.request import Pinned, Request
-from jaxllm.engine.step import Output
+from jaxllm.engine.request import Pinned, Request, not_finite
+from jaxllm.engine.step import Compiled, Output
 
 MAX_BACKWARD_TOKENS = 4096  # a backward pass is one step, and holds the input of every layer
 
@@ -30,6 +30,7 @@ class Forward(Request):
         super().__init__(Kind(first.start, first.stop, output, hidden_input=x.ndim == 2))
         self.uses_pages = bool(layers)
         self._x, self._layers = x, layers
+        self._error: JaxllmError | None = None
         self._offset = pinned.seen[layers.start] if pinned and layers else 0
         self.pinned = pinned
         if pinned:
@@ -49,8 +50,14 @@ class Forward(Request):
         if start == self._offset:
             self._result = np.empty((len(self._x), output.shape[1]), np.float32)
         self._result[start - self._offset : stop - self._offset] = output
+        computed = "logits" if self.kind.output == Output.LOGITS else "hidden states" if self._layers else None
+        if computed and not self._error and (token := _first_not_finite(output)) is not None:
+            self._error = not_finite(computed, start + token)
         if stop < self.schedulable(False):
             return
+        if self._error:
+            self.done = True  # only now, with no step in flight, so that a session stays as it was
+            return self.sink(self._error)
         self._results.append(self._result)
         if len(self._results) < len(self._ranges):
             following = self._ranges[len(self._results)]
@@ -64,23 +71,41 @@ class Forward(Request):
 
 
 class Backward(Request):
-    """The gradient of x, given that of the layers' output. It cannot be cut, so it is scheduled as one position."""
+    """The gradient of x, given that of the layers' output. It cannot be cut, so it is scheduled as one position.
+
+    Its program takes seconds to compile, and few users need one. So it first has the runner compile in the background,
+    and asks again at each of the engine's sweeps, while the other requests go on.
+    """
 
     uses_pages = False
 
     def __init__(self, x: np.ndarray, grad: np.ndarray, layers: range) -> None:
-        super().__init__(Kind(layers.start, layers.stop, Output.GRADIENT, hidden_input=True))
+        super().__init__(Kind(layers.start, layers.stop, Output.COMPILED, hidden_input=True))
         self._both = np.concatenate([x, grad], axis=1)
+
+    def stop_asking(self) -> None:
+        """Run at the next step, which compiles if it must."""
+        self.kind, self.scheduled = replace(self.kind, output=Output.GRADIENT), 0
 
     def schedulable(self, runs_ahead: bool) -> int:
         return 1
 
     def add_to(self, batch: MicroBatch, stop: int) -> None:
-        batch.add(self, stop, tokens=[0] * len(self._both), hidden=self._both)
+        hidden = self._both if self.kind.output == Output.GRADIENT else ()
+        batch.add(self, stop, tokens=[0] * len(self._both), hidden=hidden)
 
     def receive(self, start: int, stop: int, output: np.ndarray) -> None:
-        self.done = True
-        self.sink([output.copy()])
+        if self.kind.output == Output.GRADIENT:
+            if (token := _first_not_finite(output)) is not None:
+                raise not_finite("gradients", token)
+            self.done = True
+            self.sink([output.copy()])
+        elif output[0] == Compiled.FAILED:
+            raise JaxllmError(f"a backward pass of {len(self._both)} tokens did not compile; the log has the reason")
+        elif output[0] == Compiled.READY:
+            self.stop_asking()
+        else:
+            self.scheduled, self.resting = 0, True
 
 
 @dataclass(frozen=True)
@@ -126,10 +151,16 @@ def _hidden(x: np.ndarray, name: str, width: int) -> np.ndarray:
         raise InvalidArgument(
             f"{name} must be floats of the shape [tokens, {width}], got {x.dtype.name} {list(x.shape)}{hint}"
         )
-    x = x.astype(np.float32)
-    if not (finite := np.isfinite(x).all(axis=1)).all():
-        raise InvalidArgument(f"{name} has NaN or infinity at token {finite.argmin()}; pass finite values")
+    with np.errstate(over="ignore"):
+        x = x.astype(np.float32)
+    if (token := _first_not_finite(x)) is not None:
+        raise InvalidArgument(f"{name} has NaN or infinity at token {token}; pass finite values", param=name)
     return x
+
+
+def _first_not_finite(x: np.ndarray) -> int | None:
+    finite = np.isfinite(x).all(axis=1)
+    return None if finite.all() else int(finite.argmin())
 
 
 def _backward(x: np.ndarray, grad: np.ndarray, layers: range) -> Backward:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.base.errors import JaxllmError
+from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.engine.batch import Kind, MicroBatch
 
 
@@ -30,7 +30,7 @@ class Request(abc.ABC):
 
     Only the engine's thread touches a request once it is submitted. Set `sink` first. It is called on that thread, so
     it must not block. It gets the request's results, and nothing after the last one or after a JaxllmError. `done` is
-    already set when it gets either.
+    already set when it gets either. An exception from one of these methods, or from the sink, ends this request alone.
     """
 
     pinned: Pinned | None = None
@@ -43,6 +43,9 @@ class Request(abc.ABC):
         self.arrived = time.monotonic()
         self.started: float | None = None
         self.timeout: float | None = None  # seconds that it may wait to start
+        self.blocked_since: float | None = None  # while it needs pages that sessions hold
+        self.caller: object = None  # the same for requests that were submitted together
+        self.resting = False  # it waits for something outside the engine, and gets no step until the next sweep
         self.done = False
         self.pages: list[int] = []
         self.scheduled = 0  # positions given to the runner
@@ -60,3 +63,11 @@ class Request(abc.ABC):
     @abc.abstractmethod
     def receive(self, start: int, stop: int, output: np.ndarray) -> None:
         """Take this request's part of a step's result."""
+
+
+def not_finite(what: str, position: int) -> InvalidArgument:
+    return InvalidArgument(
+        f"the {what} at token {position} are not finite (NaN or infinity): either a weight that the tokens use is not, "
+        "or an activation is too large for the 16-bit KV cache, which dtype='float32' (--dtype float32) avoids",
+        code="not_finite",
+    )

@@ -1,16 +1,23 @@
 """The options of one request."""
 
+import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import islice
 from typing import Any
 
 from jaxllm.base.declare import boolean, check_fields, integer, option, real, refuse
+from jaxllm.base.errors import InvalidArgument
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 4096
+MAX_SALT_CHARS = 1024
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Default(int):
@@ -26,14 +33,25 @@ def _stops(name: str, value: Any) -> tuple[str, ...]:
         raise refuse(name, "a non-empty string or a list of them", value)
     if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARS for stop in stops):
         raise refuse(name, f"at most {MAX_STOPS} strings of up to {MAX_STOP_CHARS} characters", value)
-    if any("\ud800" <= character <= "\udfff" for stop in stops if not stop.isascii() for character in stop):
-        raise refuse(name, "valid Unicode, with no lone surrogate", value)
-    return tuple(stops)
+    return tuple(_unicode(name, stop) for stop in stops)
+
+
+def _salt(name: str, value: Any) -> str:
+    """The value is a secret, so the message leaves it out."""
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_SALT_CHARS or _SURROGATE.search(value):
+        raise InvalidArgument(f"{name} must be a string of 1 to {MAX_SALT_CHARS} Unicode characters")
+    return value
+
+
+def _unicode(name: str, text: str) -> str:
+    if _SURROGATE.search(text):
+        raise refuse(name, "valid Unicode, with no lone surrogate", text)
+    return text
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
     listed = isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) > 0
-    if not listed or len(ids := list(value)) > MAX_STOP_TOKENS:
+    if not listed or len(ids := list(islice(value, MAX_STOP_TOKENS + 1))) > MAX_STOP_TOKENS:
         raise refuse(name, f"a list of at most {MAX_STOP_TOKENS} token ids", value)
     return tuple(integer(0)(f"each of {name}", token) for token in ids)
 
@@ -82,9 +100,20 @@ class Sampling:
     frequency_penalty: float = option(0.0, "Subtracted for each time a token was generated.", real(-100, 100), float)
     logit_bias: Mapping[int, float] | None = option(None, "Numbers to add to logits, by token id.", _biases, dict)
     priority: int = option(0, "Lower leaves the queue first.", integer(-(2**31)), int)
+    cache_salt: str | None = option(None, "Share the prefix cache only with requests that have this salt.", _salt)
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    def with_seed(self, seed: int) -> "Sampling":
+        """Unlike `dataclasses.replace`, this does not check thousands of biases again."""
+        twin = copy.copy(self)
+        object.__setattr__(twin, "seed", seed % 2**64)
+        return twin
+
+    def for_choice(self, index: int) -> "Sampling":
+        """Several prompts or choices with one seed get `seed + index`."""
+        return self if self.seed is None or not index else self.with_seed(self.seed + index)
 
     @property
     def default_length(self) -> bool:

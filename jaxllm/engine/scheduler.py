@@ -14,19 +14,32 @@ from jaxllm.engine.suspects import Suspects
 
 
 class Scheduler:
-    """Only a request that started earlier preempts another, so the oldest always makes progress."""
+    """Only a request that started earlier preempts another, so the oldest always makes progress.
+
+    Sessions keep their pages, so a request that needs some of those is set aside, where it holds up nobody. A request
+    that raises is put in `failed`, for the engine to end before the next step.
+    """
 
     def __init__(self, limits: Limits, prefix_cache: bool) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
         self.waiting = Queue()
         self.running: list[Request] = []  # in the order that they started
+        self.set_aside: list[Request] = []
+        self.sessions: set[Pinned] = set()
+        self.failed: dict[Request, Exception] = {}
         self.suspects = Suspects()
         self.short_of_pages = False
         self.steps = self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self._prefix_cache = prefix_cache
+        self._pinned_when_set_aside = 0  # pages
+
+    def requests(self) -> list[Request]:
+        return [*self.running, *self.waiting, *self.set_aside]
 
     def add(self, request: Request) -> None:
+        if request.pinned:
+            self.sessions.add(request.pinned)
         if request.pinned and request.pinned.pages:
             # A session has had its turn in the queue, whose head may be waiting for the very pages it holds.
             request.pages, request.scheduled = request.pinned.pages, request.pinned.length
@@ -40,6 +53,8 @@ class Scheduler:
         self.waiting.discard(request)
         if request in self.running:
             self.running.remove(request)
+        elif request in self.set_aside:
+            self.set_aside.remove(request)
         if not request.steps_in_flight:
             if not request.pinned or request.pinned.error:
                 self.pool.release(request.pages)
@@ -65,6 +80,9 @@ class Scheduler:
         that is suspected of crashing the runner gets a step to itself, so that another crash proves it.
         """
         self.short_of_pages = False
+        if self.set_aside and self._pinned_pages() < self._pinned_when_set_aside:
+            while self.set_aside:
+                self.waiting.add_first(self.set_aside.pop())
         ready = self._reserve() or self._admit()
         if not ready:
             return None
@@ -74,6 +92,8 @@ class Scheduler:
         else:
             batch = MicroBatch(min(ready, key=lambda request: request.last_step).kind, self.limits)
             self._fill(batch, [request for request in ready if request.kind == batch.kind])
+        if not batch.pieces:
+            return None
         for piece in batch.pieces:
             request = piece.request
             request.scheduled, request.last_step = piece.stop, self.steps
@@ -81,6 +101,12 @@ class Scheduler:
             request.started = request.started or time.monotonic()
         self.steps += 1
         return batch
+
+    def take_back(self, batch: MicroBatch) -> None:
+        """Undo `schedule`, for a batch that never reached the runner."""
+        for piece in batch.pieces:
+            piece.request.scheduled = piece.start
+            piece.request.steps_in_flight -= 1
 
     def forget_prefixes(self) -> None:
         """Empty the prefix cache, and keep out the pages that running requests have already filled."""
@@ -93,10 +119,14 @@ class Scheduler:
         for piece in batch.pieces:
             request = piece.request
             request.steps_in_flight -= 1
-            if isinstance(request, Generation) and not request.done:
-                self._remember(request, piece.stop // PAGE_SIZE)
-            if not request.done:
-                request.receive(piece.start, piece.stop, result[piece.output])
+            try:
+                if isinstance(request, Generation) and not request.done:
+                    self._remember(request, piece.stop // PAGE_SIZE)
+                if not request.done:
+                    request.receive(piece.start, piece.stop, result[piece.output])
+            except Exception as error:
+                self.failed[request] = error
+                self.pool.forget_pages(request.pages)  # they may be the cause
             if request.done:
                 self.remove(request)
 
@@ -120,11 +150,28 @@ class Scheduler:
         room, left = batch.room, self._left(request)
         if others and left > 2 * self.limits.max_step_tokens:
             room -= room // 4
-        if room:
-            request.add_to(batch, request.scheduled + min(left, room))
+        try:
+            if room and left:
+                request.add_to(batch, request.scheduled + min(left, room))
+        except Exception as error:
+            self.failed[request] = error
 
     def _left(self, request: Request) -> int:
-        return request.schedulable(self.limits.runs_ahead) - request.scheduled
+        try:
+            return 0 if request.resting else request.schedulable(self.limits.runs_ahead) - request.scheduled
+        except Exception as error:
+            self.failed[request] = error
+            return 0
+
+    def _pinned_pages(self) -> int:
+        return sum(len(session.pages) for session in self.sessions)
+
+    def _blocked(self, request: Request, pages: int) -> bool:
+        """Whether it could not have so many pages even if it ran alone. Notes since when."""
+        held = self._pinned_pages() - len(request.pinned.pages if request.pinned else ())
+        blocked = held > 0 and pages > self.pool.size - held
+        request.blocked_since = (request.blocked_since or time.monotonic()) if blocked else None
+        return blocked
 
     def _reserve(self) -> list[Request]:
         """Give the running requests pages for their next tokens, and return those that can go on."""
@@ -136,6 +183,12 @@ class Scheduler:
             if request is doomed or (left := self._left(request)) <= 0:
                 continue
             missing = pages_for(request.scheduled + left) - len(request.pages) if request.uses_pages else 0
+            in_doubt = missing > self.pool.free or request.blocked_since
+            if in_doubt and self._blocked(request, len(request.pages) + missing):
+                if not request.pinned and not request.steps_in_flight:
+                    self._preempt(request)  # and `_admit` sets it aside
+                    index -= 1
+                continue
             while missing > self.pool.free:
                 self.short_of_pages = True
                 victim = next((r for r in reversed(self.running[index:]) if not r.pinned), None)
@@ -162,10 +215,21 @@ class Scheduler:
 
     def _admit(self) -> list[Request]:
         """Start the first waiting request, if there are pages for all of its input."""
-        if not self.waiting or self.short_of_pages or len(self.running) >= self.limits.max_running:
-            return []
-        request = self.waiting.first()
-        length, shared = request.schedulable(False), []
+        while self.waiting and not self.short_of_pages and len(self.running) < self.limits.max_running:
+            request = self.waiting.first()
+            try:
+                length = request.schedulable(False)
+                if not (request.uses_pages and self._blocked(request, pages_for(length))):
+                    return self._start(request, length)
+                self.set_aside.append(request)
+                self._pinned_when_set_aside = self._pinned_pages()
+            except Exception as error:
+                self.failed[request] = error
+            self.waiting.discard(request)
+        return []
+
+    def _start(self, request: Request, length: int) -> list[Request]:
+        shared = []
         if self._prefix_cache and isinstance(request, Generation):
             shared = self.pool.lookup(request.page_keys(min(request.reusable, length - 1) // PAGE_SIZE))
         pages = self.pool.claim(pages_for(length) - len(shared) if request.uses_pages else 0, shared)

@@ -28,6 +28,7 @@ ROW = np.dtype(
 )
 # A penalty or bias: the logit is divided by `shrink` if positive and multiplied if not, then `add` is added.
 ADJUSTMENT = np.dtype([("row", "<i4"), ("token", "<i4"), ("shrink", "<f4"), ("add", "<f4")])
+# `logprob` is NaN if any of the row's logits is not finite, whether log-probabilities were asked for or not.
 SAMPLE = np.dtype(
     [("token", "<i4"), ("logprob", "<f4"), ("top_ids", "<i4", MAX_LOGPROBS), ("top_logprobs", "<f4", MAX_LOGPROBS)]
 )
@@ -38,6 +39,14 @@ class Output(enum.IntEnum):
     HIDDEN = 1  # float32 [tokens, width]
     LOGITS = 2  # float32 [tokens, vocab]
     GRADIENT = 3  # float32 [tokens, width], for one whole sequence whose `hidden` is x and grad side by side
+    # Computes nothing, and has the GRADIENT of so many tokens compiled in the background. int32 [1]: a Compiled.
+    COMPILED = 4
+
+
+class Compiled(enum.IntEnum):
+    NOT_YET = 0
+    READY = 1
+    FAILED = 2
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,12 @@ class Suspects:
                 return request
         return None
 
+    def isolate(self, pieces: Sequence[Piece]) -> None:
+        """Give these requests steps of their own, until each gets past its piece."""
+        for piece in pieces:
+            self._crashes[piece.request] = self._crashes.get(piece.request, (0, 0))[0], piece.stop
+            self.alone.add(piece.request)
+
     def passed(self, piece: Piece) -> None:
         if (crashes := self._crashes.get(piece.request)) and piece.stop >= crashes[1]:
             self.forget(piece.request)

@@ -158,16 +158,22 @@ def rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
 
 
 def _store(cache: jax.Array, layer: jax.Array, batch: Batch, kv: jax.Array) -> jax.Array:
-    """Write the live tokens of `kv`, [tokens, kv_heads, 2 * head_dim]."""
-    if cache.dtype == jnp.uint16:  # float16, which keeps more of a float32 activation than bfloat16 does
-        limit = float(jnp.finfo(jnp.float16).max)
-        kv = lax.bitcast_convert_type(jnp.clip(kv, -limit, limit).astype(jnp.float16), jnp.uint16)
+    """Write the live tokens of `kv`, [tokens, kv_heads, 2 * head_dim].
+
+    A head that is not finite, or too large for the cache, becomes a NaN key with a zero value. The token and all that
+    see it then turn NaN, which fails their request. The tokens before it stay right, since masking drops a key's
+    score, whereas a NaN value would survive a weight of 0. So a page always holds what its own prefix gives.
+    """
+    dtype = jnp.float16 if cache.dtype == jnp.uint16 else cache.dtype  # float16 keeps more bits than bfloat16 does
+    fits = (jnp.abs(kv).astype(jnp.float32) <= float(jnp.finfo(dtype).max)).all(axis=2, keepdims=True)
+    unfit = np.repeat(np.array([np.nan, 0], dtype), kv.shape[2] // 2)[None, None]
+    kv = lax.bitcast_convert_type(jnp.where(fits, kv.astype(dtype), unfit), cache.dtype)
     tokens, page_size = jnp.arange(len(kv)), cache.shape[3]
     sequences = jnp.searchsorted(batch.starts[1:], tokens, side="right", method="compare_all")
     pages = jnp.where(
         tokens < batch.starts[-1], batch.page_tables[sequences, batch.positions // page_size], cache.shape[1]
     )
-    return cache.at[slots(cache, layer, pages, batch.positions)].set(kv.astype(cache.dtype), mode="drop")
+    return cache.at[slots(cache, layer, pages, batch.positions)].set(kv, mode="drop")
 
 
 def slots(cache: jax.Array, layer: jax.Array, pages: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:

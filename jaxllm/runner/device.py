@@ -1,7 +1,9 @@
 """The runner that computes: it keeps the pipeline full, and the weights and KV pages on the devices."""
 
+import logging
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -9,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.base.progress import progress
-from jaxllm.engine.step import ARRAYS, SAMPLE, Description, Limits, Output, Step
+from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
 from jaxllm.runner.gradient import trace_backward
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, as_columns, buckets
 from jaxllm.runner.program import HEAD_ROWS, Inputs, abstract_inputs, abstract_state, trace_head, trace_step
 from jaxllm.weights.params import Params
+
+log = logging.getLogger(__name__)
 
 Shape = Bucket | int | None  # of a program: a step's, a backward pass over so many tokens, or the head
 
@@ -30,7 +34,9 @@ class DeviceRunner:
         with jax.set_mesh(network.mesh):  # in place of any that the user's script has set
             self._state = _zeros(abstract_state(network, limits))
         self._stages: list[Step | None] = [None] * limits.stages  # what each will work on at the next tick
-        self._finished: deque[tuple[Step, jax.Array]] = deque()
+        self._finished: deque[tuple[Step, jax.Array | np.ndarray]] = deque()
+        self._compiler = ThreadPoolExecutor(1, "jaxllm-compiler")
+        self._compiling: dict[int, Future[None]] = {}  # backward passes, by their tokens
 
     def compile_all(self) -> None:
         shapes = [*self._buckets, None]
@@ -40,8 +46,12 @@ class DeviceRunner:
                 advance(1)
 
     def submit(self, step: Step) -> None:
-        if step.output == Output.GRADIENT:
-            return self._backward(step)
+        if step.output in (Output.GRADIENT, Output.COMPILED):
+            while any(self._stages):  # results keep their order, and a backward pass uses every stage twice
+                self._finish_oldest()
+            tokens = max(1 << (len(step.tokens) - 1).bit_length(), 32)
+            result = self._backward(step, tokens) if step.output == Output.GRADIENT else self._compiled(tokens)
+            return self._finished.append((step, result))
         # A pipeline moves on only when it must: a lone micro-batch then runs all its ticks in one call.
         if self._stages[0] is not None:
             self._advance(1)
@@ -56,11 +66,14 @@ class DeviceRunner:
         result, config = np.asarray(array), self.network.model.config
         if step.output == Output.SAMPLES:
             return result[: len(step.rows)].view(SAMPLE)[:, 0]
+        if step.output == Output.COMPILED:
+            return result
         width = config.width_at(step.first_layer if step.output == Output.GRADIENT else step.stop_layer)
         hidden = result[: len(step.tokens), :width]
         return self._logits(hidden) if step.output == Output.LOGITS else hidden
 
     def close(self) -> None:
+        self._compiler.shutdown(cancel_futures=True)
         self._finished.clear()
         self._programs.clear()
         self._blank_inputs.clear()
@@ -70,16 +83,22 @@ class DeviceRunner:
         oldest = max(stage for stage, step in enumerate(self._stages) if step is not None)
         self._advance(self.limits.stages - oldest)
 
-    def _backward(self, step: Step) -> None:
-        """It uses every stage twice, so the pipeline drains first."""
-        while any(self._stages):
-            self._finish_oldest()
-        tokens = max(1 << (len(step.tokens) - 1).bit_length(), 32)
+    def _compiled(self, tokens: int) -> np.ndarray:
+        if tokens not in self._compiling:
+            self._compiling[tokens] = self._compiler.submit(self._compile, tokens)
+        state = Compiled.READY if self._compiling[tokens].done() else Compiled.NOT_YET
+        if state and (error := self._compiling[tokens].exception()):
+            log.error("cannot compile a backward pass of %d tokens", tokens, exc_info=error)
+            state = Compiled.FAILED
+        return np.array([state], np.int32)
+
+    def _backward(self, step: Step, tokens: int) -> jax.Array:
+        if tokens in self._compiling:
+            self._compiling[tokens].result()  # this process may be behind the one that said it was ready
         shape = jax.ShapeDtypeStruct((tokens, self.network.width), np.float32)
         x, grad = np.split(step.hidden, [self.network.model.config.width_at(step.first_layer)], axis=1)
         layers = np.array([step.first_layer, step.stop_layer], np.int32)
-        result = self._program(tokens)(self.params, _padded(x, shape), _padded(grad, shape), layers)
-        self._finished.append((step, result))
+        return self._program(tokens)(self.params, _padded(x, shape), _padded(grad, shape), layers)
 
     def _advance(self, ticks: int) -> None:
         steps = self._stages

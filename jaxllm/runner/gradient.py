@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.sharding import PartitionSpec
 
 from jaxllm.base.errors import InvalidArgument
@@ -135,7 +136,17 @@ def differentiable(network: Network, params: Params, max_context: int) -> Callab
 
     logits = jax.custom_vjp(lambda params, x: keeping(params, x)[0])
     pull_back = mapped(backward, (whole, by_stage, by_stage, whole), whole)
-    logits.defvjp(keeping, lambda kept, grad: (None, pull_back(*kept, grad)))
+
+    def refusing(params: Params, x: Any) -> tuple[jax.Array, tuple]:
+        """Each array comes with whether its gradient is wanted."""
+        if any(leaf.perturbed for leaf in jax.tree.leaves(params)):
+            raise InvalidArgument(
+                "params are frozen, and have no gradient; differentiate only with respect to the embeddings",
+                param="params",
+            )
+        return keeping(*custom_vjp_primal_tree_values((params, x)))
+
+    logits.defvjp(refusing, lambda kept, grad: (None, pull_back(*kept, grad)), symbolic_zeros=True)
 
     @jax.jit
     def apply(params: Params, embeddings: jax.Array) -> jax.Array:

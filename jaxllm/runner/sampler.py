@@ -20,6 +20,7 @@ Table = Mapping[str, jax.Array]  # the columns of a ROW table
 SAMPLE_WIDTH = SAMPLE.itemsize // 4
 _BLOCK = 256  # the vocabulary is searched in two levels: for a block, then within it
 _MAX_REJECTIONS = 64
+_NAN_BITS = 0x7FC00000
 
 
 def sample(kernels: Kernels, platform: str, logits: jax.Array, *tables: jax.Array) -> jax.Array:
@@ -55,6 +56,7 @@ def sample_xla(
             lambda: _scores(raw, tokens),
             lambda: jnp.zeros((at_once, SAMPLE_WIDTH - 1), jnp.int32),
         )
+        scores = jnp.where(jnp.isfinite(raw).all(axis=1, keepdims=True), scores, _NAN_BITS)
         return lax.dynamic_update_slice_in_dim(samples, jnp.concatenate([tokens[:, None], scores], 1), first, 0)
 
     samples = jnp.zeros((len(logits), SAMPLE_WIDTH), jnp.int32)

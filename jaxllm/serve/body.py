@@ -4,13 +4,14 @@ import dataclasses
 import difflib
 import reprlib
 from functools import partial
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, ValidationError, create_model, model_validator
 
 from jaxllm.base.declare import check_field, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.sampling import SAMPLING_NAMES, Sampling
+from jaxllm.text.messages import MAX_MESSAGES
 
 _MAX_FIELDS = 256
 
@@ -30,8 +31,30 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "stop_sequences": ([],),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
+    **dict.fromkeys(("moderation", "thinking_token_budget", "reasoning_budget", "repetition_detection"), ()),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "sampling_params"), ({},)),
+    **dict.fromkeys(("watermarking", "return_prompt_text", "return_token_offsets", "return_weight_versions"), (False,)),
+    **dict.fromkeys(("min_new_tokens", "dynatemp_range", "xtc_probability", "penalty_alpha", "n_probs"), (0,)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), (0,)),
+    **dict.fromkeys(("ebnf", "stop_regex", "lora_path"), ("",)),
+    "top_n_sigma": (0, -1),
+    "logprob_token_ids": ([],),
+    "include_reasoning": (True,),
+}
+
+# What `messages` holds is checked with the template, which may have roles of its own. This is for the schema.
+CONVERSATION_SCHEMA = {
+    "type": "array",
+    "maxItems": MAX_MESSAGES,
+    "items": {
+        "type": "object",
+        "properties": {
+            "role": {"type": "string"},
+            "content": {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "object"}}]},
+            "tool_calls": {"type": "array", "items": {"type": "object"}},
+        },
+    },
 }
 
 
@@ -58,6 +81,9 @@ class Body(_SamplingFields):
     # Clients send fields of their own, which are ignored, unless they look like one of these misspelt.
     spellings: ClassVar[tuple[str, ...]] = SAMPLING_NAMES
 
+    enable_thinking: bool | None = Field(None, description="true or false")
+    reasoning_effort: Literal["none"] | None = Field(None, description='"none", or left out')
+
     @classmethod
     def read(cls, values: dict[str, Any]) -> Self:
         try:
@@ -69,16 +95,25 @@ class Body(_SamplingFields):
         """Those that were given."""
         return {name: getattr(self, name) for name in self.model_fields_set.intersection(SAMPLING_NAMES)}
 
+    def with_thinking(self, template_kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The chat template's variables, with the two fields that switch thinking."""
+        for name, thinks in (("enable_thinking", self.enable_thinking), ("reasoning_effort", False)):
+            if getattr(self, name) is not None:
+                template_kwargs = {"enable_thinking": thinks} | template_kwargs
+                if template_kwargs["enable_thinking"] is not thinks:
+                    raise InvalidArgument(f"{name} contradicts another enable_thinking; give one of them", param=name)
+        return template_kwargs
+
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if len(values) > _MAX_FIELDS:
+            raise InvalidArgument(f"the request has {len(values)} fields; give at most {_MAX_FIELDS}")
         # Many JSON writers have one kind of number, and so write 8 as 8.0.
         values = {
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in without_nulls(values).items()
         }
-        if len(values) > _MAX_FIELDS:
-            raise InvalidArgument(f"the request has {len(values)} fields; give at most {_MAX_FIELDS}")
         for name in [name for name in values if name in cls.unsupported or name not in cls.__pydantic_fields__]:
             if name in cls.unsupported:
                 if values[name] not in cls.unsupported[name]:

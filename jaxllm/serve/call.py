@@ -3,16 +3,22 @@
 import asyncio
 import contextlib
 import secrets
+import threading
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from jaxllm.base.errors import JaxllmError
+from jaxllm.api.rpc.outcomes import TooSlow
+from jaxllm.base.abandon import run_until
+from jaxllm.base.errors import JaxllmError, Overloaded
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage, join_chunks
 from jaxllm.engine.request import Request
+from jaxllm.serve.resources import UPLOAD_SECONDS, Resources
+
+T = TypeVar("T")
 
 _PAUSE_PER_STREAM = 0.004  # seconds between rounds, for each stream of the last
 _LONGEST_PAUSE = 0.1
@@ -62,7 +68,7 @@ class Call:
     first needed. So a call that needs none, such as Status, is still answered.
     """
 
-    def __init__(self, engine: Engine | JaxllmError, waker: Waker) -> None:
+    def __init__(self, engine: Engine | JaxllmError, waker: Waker, resources: Resources) -> None:
         self.id = secrets.token_hex(12)
         self.finished: list[tuple[Usage, Timing]] = []  # for each generation that ran to its end
         self._engine = engine
@@ -72,12 +78,38 @@ class Call:
         self._arrived = asyncio.Event()
         self._sent_first = False  # the first result and the last never wait for a round
         self._error: JaxllmError | None = None
+        self._resources = resources
+        self._size = 0  # in bytes: of the request, and later of all that it holds
+        self._ended = threading.Event()
+        self._wait: asyncio.Timeout | None = None
 
     @property
     def engine(self) -> Engine:
         if isinstance(self._engine, JaxllmError):
             raise self._engine
         return self._engine
+
+    def receiving(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Read the request in this block."""
+        return self._waiting(UPLOAD_SECONDS, TooSlow(f"the request did not arrive within {UPLOAD_SECONDS:g} s"))
+
+    def received(self, size: int) -> None:
+        """So many bytes of a text request are in memory."""
+        if not self._error:
+            self._size = size
+            self._resources.upload(self, size)
+
+    async def hold(self, size: int) -> None:
+        """Wait until the server has memory for a request that was checked, and for its reply."""
+        seconds, self._size = self._resources.queue_timeout, size
+        async with self._waiting(seconds, Overloaded(f"the request waited {seconds:g} s for memory; try again later")):
+            await self._resources.hold(self, size)
+
+    async def work(self, work: Callable[[], T], chat: bool = False, size: int | None = None) -> T:
+        """Run on a thread whatever grows with the request, so that streams keep moving. It ends with the call."""
+        lane = self._resources.lane(self._size if size is None else size, chat)
+        async with self._waiting():
+            return await lane.run(partial(run_until, self._ended, work))
 
     async def results(
         self, requests: Sequence[Request], streaming: bool = False
@@ -122,26 +154,51 @@ class Call:
         return [join_chunks(chunks) for chunks in parts]
 
     def fail(self, error: JaxllmError) -> None:
-        """Make the wait for results raise `error`."""
+        """Make whatever the call waits for raise `error`."""
         self._error = self._error or error
-        self._waker.wake(self._arrived)
+        self._arrived.set()
+        if self._wait and not self._wait.expired():
+            self._wait.reschedule(0)
 
     def close(self) -> None:
+        self._ended.set()
+        self._resources.release(self)
         for request in self._requests:
             self.engine.cancel(request)
+        self._requests = ()  # they point back here, and would wait for the garbage collector
+
+    @contextlib.asynccontextmanager
+    async def _waiting(self, seconds: float | None = None, late: JaxllmError | None = None) -> AsyncIterator[None]:
+        if self._error:
+            raise self._error
+        try:
+            async with asyncio.timeout(seconds) as self._wait:
+                yield
+        except TimeoutError as error:
+            raise self._error or late or error from None
+        finally:
+            self._wait = None
 
     def _receive(self, index: int, streaming: bool, result: Any) -> None:
         """Runs on the engine's thread. A None follows a request's last result."""
+        if not (requests := self._requests):
+            return None
         if isinstance(result, JaxllmError):
-            return self.fail(result.copy())
+            self._error = self._error or result.copy()
+            return self._waker.wake(self._arrived)
         self._results.append((index, result))
-        if done := self._requests[index].done:
+        if done := requests[index].done:
             self._results.append((index, None))
         if done or (streaming and not self._sent_first):
             self._sent_first = True
             self._waker.wake(self._arrived)
         elif streaming:
             self._waker.wake_next_round(self._arrived)
+
+
+def is_long(output: Chunk | Completion) -> bool:
+    """Whether writing it out on the event loop would hold up the other streams."""
+    return len(output.logprobs or ()) + len(output.prompt_logprobs or ()) > 32
 
 
 def _merge(chunks: list[Chunk]) -> Chunk:
@@ -152,3 +209,8 @@ def _merge(chunks: list[Chunk]) -> Chunk:
     joined: dict[str, Any] = {name: [item for chunk in chunks for item in getattr(chunk, name)] for name in lists}
     text = "".join(chunk.text for chunk in chunks)
     return replace(first, text=text, finish_reason=last.finish_reason, usage=last.usage, timing=last.timing, **joined)
+
+
+def forget_frames(error: BaseException) -> None:
+    """An error that has been answered points to frames that point to it, and that may hold megabytes of a request."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -4,6 +4,8 @@ import asyncio
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,54 +14,82 @@ from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire_arrays
 from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES
 from jaxllm.api.rpc.outcomes import TooLarge, statuses_of
+from jaxllm.base.arrays import narrowed
 from jaxllm.base.errors import Aborted, InvalidArgument, Overloaded
 from jaxllm.engine.passes import Pass
 from jaxllm.engine.request import Pinned
 from jaxllm.models.config import ModelConfig
-from jaxllm.serve.call import Call
+from jaxllm.serve.call import Call, forget_frames
 
+MAX_SESSIONS = 1024
+_BYTES_PER_VALUE = 12  # as a message, as an array, and as float32
 _MAX_REPLY_BYTES = MAX_MESSAGE_BYTES - 2**16  # of the arrays alone
 
 
+async def admit(call: Call, request: pb.ForwardRequest | pb.BackwardRequest) -> Pass:
+    """Unpack a request, and wait for the memory that it and its reply take."""
+    unpack: Any = wire_arrays.unpack_forward if isinstance(request, pb.ForwardRequest) else wire_arrays.unpack_backward
+    config, size = call.engine.intake.config, math.prod(request.x.shape[:2])
+    one = await call.work(partial(unpack, request), size=size)
+    values = size + (0 if one.grad is None else one.grad.size) + _check_reply_size(config, one)
+    await call.hold(_BYTES_PER_VALUE * values)
+    return one
+
+
 async def forward(
-    call: Call, request: pb.ForwardRequest, pinned: Pinned | None = None, timeout: float | None = None
+    call: Call, one: Pass, pinned: Pinned | None = None, timeout: float | None = None
 ) -> pb.ForwardResponse:
-    outputs = await _run(call, wire_arrays.unpack_forward(request), pinned, timeout)
-    return pb.ForwardResponse(request_id=call.id, outputs=outputs)
+    return pb.ForwardResponse(request_id=call.id, outputs=await _run(call, one, pinned, timeout))
 
 
-async def backward(call: Call, request: pb.BackwardRequest) -> pb.BackwardResponse:
-    (grad,) = await _run(call, wire_arrays.unpack_backward(request))
+async def backward(call: Call, one: Pass) -> pb.BackwardResponse:
+    (grad,) = await _run(call, one)
     return pb.BackwardResponse(request_id=call.id, grad=grad)
 
 
-async def session(
-    new_call: Callable[[], AbstractContextManager[Call]], read: Callable[[], Awaitable[pb.SessionRequest | None]]
-) -> AsyncGenerator[pb.SessionResponse]:
-    """Each message is a call of its own, so an open session does not hold up a server that is draining."""
-    with new_call() as call:
-        engine = call.engine
-    timeout, pinned = SESSION_TIMEOUT, Pinned(SESSION_IDLE_TIMEOUT)
-    try:
-        while (request := await _next(read, pinned)) is not None:
-            reply = pb.SessionResponse()
-            try:
-                with new_call() as call:
-                    if request.HasField("timeout"):
-                        timeout = session_seconds("timeout", request.timeout)
-                    if request.HasField("idle_timeout"):
-                        pinned.idle_timeout = session_seconds("idle_timeout", request.idle_timeout)
-                    if request.HasField("forward"):
-                        reply.forward.CopyFrom(await forward(call, request.forward, pinned, timeout))
-            except (InvalidArgument, Overloaded) as error:  # these leave the session as it was
-                reply.error_code, reply.error = statuses_of(error).grpc.value[0], str(error)
-                reply.param, reply.code = error.param or "", error.code
-            yield reply
-    finally:
-        engine.unpin(pinned)
+class Sessions:
+    def __init__(self) -> None:
+        self._open = 0
+
+    async def run(
+        self,
+        new_call: Callable[[], AbstractContextManager[Call]],
+        read: Callable[[], Awaitable[bytes | None]],
+        parse: Callable[[Call, bytes], Awaitable[pb.SessionRequest]],
+    ) -> AsyncGenerator[pb.SessionResponse]:
+        """Each message is a call of its own, so an open session does not hold up a server that is draining."""
+        with new_call() as call:
+            engine = call.engine
+            if self._open >= MAX_SESSIONS:
+                raise Overloaded(f"{MAX_SESSIONS} sessions are open, which is the limit; try again later")
+        timeout, pinned = SESSION_TIMEOUT, Pinned(SESSION_IDLE_TIMEOUT)
+        self._open += 1
+        try:
+            while (data := await _next(read, pinned)) is not None:
+                reply = pb.SessionResponse()
+                try:
+                    with new_call() as call:
+                        request = await parse(call, data)
+                        if request.HasField("timeout"):
+                            timeout = session_seconds("timeout", request.timeout)
+                        if request.HasField("idle_timeout"):
+                            pinned.idle_timeout = session_seconds("idle_timeout", request.idle_timeout)
+                        if request.HasField("forward"):
+                            reply.forward.CopyFrom(
+                                await forward(call, await admit(call, request.forward), pinned, timeout)
+                            )
+                except (InvalidArgument, Overloaded) as error:  # these leave the session as it was
+                    reply.error_code, reply.error = statuses_of(error).grpc.value[0], str(error)
+                    reply.param, reply.code = error.param or "", error.code
+                    forget_frames(error)
+                yield reply
+                data = request = reply = None  # type: ignore[assignment]  # an idle session holds only its pages
+        finally:
+            self._open -= 1
+            engine.unpin(pinned)
 
 
-async def _next(read: Callable[[], Awaitable[pb.SessionRequest | None]], pinned: Pinned) -> pb.SessionRequest | None:
+async def _next(read: Callable[[], Awaitable[bytes | None]], pinned: Pinned) -> bytes | None:
     try:
         return await asyncio.wait_for(read(), pinned.idle_timeout)
     except TimeoutError:
@@ -67,22 +97,24 @@ async def _next(read: Callable[[], Awaitable[pb.SessionRequest | None]], pinned:
 
 
 async def _run(call: Call, one: Pass, pinned: Pinned | None = None, timeout: float | None = None) -> list[pb.Tensor]:
-    intake = call.engine.intake
-    dtype = np.dtype(np.float32) if one.head or one.x.dtype.kind in "iu" else one.x.dtype
-    _check_reply_size(intake.config, one, dtype)
-    request = await asyncio.to_thread(one.request, intake, pinned)
+    request = await call.work(partial(one.request, call.engine.intake, pinned))
     request.timeout = timeout
     ((arrays,),) = [new[0] async for new in call.results([request])]
-    return await asyncio.to_thread(lambda: [wire_arrays.pack_tensor(array.astype(dtype)) for array in arrays])
+    return await call.work(lambda: [wire_arrays.pack_tensor(narrowed(array, _reply_dtype(one))) for array in arrays])
 
 
-def _check_reply_size(config: ModelConfig, one: Pass, dtype: np.dtype) -> None:
-    """Before any work is done, or memory taken."""
+def _reply_dtype(one: Pass) -> np.dtype:
+    return np.dtype(np.float32) if one.head or one.x.dtype.kind in "iu" else one.x.dtype
+
+
+def _check_reply_size(config: ModelConfig, one: Pass) -> int:
+    """Before any work is done, or memory taken. Returns how many values the reply has."""
     width = config.vocab_size if one.head else config.hidden_size
     if one.all_layers:
         width *= 1 + len(range(config.num_hidden_layers)[: None if one.layers is None else len(one.layers)])
-    if (size := math.prod(one.x.shape[:1]) * width * dtype.itemsize) > _MAX_REPLY_BYTES:
+    if (size := len(one.x) * width * _reply_dtype(one).itemsize) > _MAX_REPLY_BYTES:
         raise TooLarge(
             f"the reply would have {size} bytes, and the limit is {_MAX_REPLY_BYTES}; "
             "ask for fewer layers at a time, or send the tokens in pieces through a session"
         )
+    return len(one.x) * width

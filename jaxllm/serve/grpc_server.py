@@ -1,8 +1,8 @@
 """The gRPC front end: jaxllm.v1.Inference, health and reflection."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,23 +14,23 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from jaxllm.api.rpc import inference_pb2 as pb
-from jaxllm.api.rpc import wire
 from jaxllm.api.rpc.connection import INFERENCE
-from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES
+from jaxllm.api.rpc.options import CARRY_ARRAYS
 from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, CallerLeft, check_size, statuses_of
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
-from jaxllm.engine.generation import Generation
-from jaxllm.engine.intake import SCORING, Intake
-from jaxllm.engine.outputs import to_score
 from jaxllm.serve import grpc_passes
-from jaxllm.serve.call import Call
+from jaxllm.serve.call import Call, forget_frames
+from jaxllm.serve.grpc_methods import Inference
 from jaxllm.serve.options import ServerOptions
+from jaxllm.serve.proto_limits import check_request
+from jaxllm.serve.resources import STALL_SECONDS, Door
 from jaxllm.serve.service import Service
 
-_CARRY_ARRAYS = ("Forward", "Backward", "Session")
+_SMALL_MESSAGE_BYTES = 2**11  # quicker to parse than to hand to a thread
 _GRPC_OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port without a word
-    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.server_handshake_timeout_ms": 5000,  # a connection that says nothing must not keep its place
+    "grpc.max_connection_idle_ms": 300_000,  # a client connects again at its next call
     "grpc.keepalive_time_ms": 60_000,  # frees the requests of a client that vanished
     "grpc.http2.max_pings_without_data": 0,
     "grpc.http2.min_ping_interval_without_data_ms": 5000,
@@ -39,75 +39,28 @@ _GRPC_OPTIONS = {
 }
 
 
-class Inference:
-    """A method for each RPC. Work that grows with the request runs in a thread, so that streams keep moving."""
+def _handler(service: Service, method: MethodDescriptor, answer: Any, door: Door) -> grpc.RpcMethodHandler:
+    """It reads the request itself, as bytes, so that the key is checked before that, and the size before parsing."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    async def handle(_: Any, context: grpc.aio.ServicerContext) -> bytes | None:
+        new_call = partial(service.call, method.name, dict(context.invocation_metadata()))
 
-    async def Generate(self, call: Call, request: pb.GenerateRequest) -> pb.GenerateResponse:
-        (completion,) = await call.completions([await asyncio.to_thread(_generation, call.engine.intake, request)])
-        return wire.pack_output(completion, call.id)
-
-    async def GenerateStream(self, call: Call, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
-        async for _, chunk in call.chunks([await asyncio.to_thread(_generation, call.engine.intake, request)]):
-            yield wire.pack_output(chunk, call.id)
-
-    async def Score(self, call: Call, request: pb.ScoreRequest) -> pb.ScoreResponse:
-        intake = call.engine.intake
-        generation = await asyncio.to_thread(lambda: intake.generation(_prompt(intake, request), SCORING))
-        (completion,) = await call.completions([generation])
-        return pb.ScoreResponse(request_id=call.id, **vars(to_score(completion)))
-
-    async def Tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        if request.messages and request.HasField("text"):
-            raise InvalidArgument("the request has text and messages; give one of them", param="messages")
-        intake, special = call.engine.intake, request.add_special_tokens or not request.HasField("add_special_tokens")
-        ids = await asyncio.to_thread(
-            lambda: intake.tokenize(wire.unpack_messages(request.messages) or request.text, special)
-        )
-        return pb.TokenizeResponse(token_ids=ids)
-
-    async def Detokenize(self, call: Call, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
-        intake = call.engine.intake
-        return pb.DetokenizeResponse(text=await asyncio.to_thread(lambda: intake.detokenize(list(request.token_ids))))
-
-    Forward = staticmethod(grpc_passes.forward)
-    Backward = staticmethod(grpc_passes.backward)
-    Session = staticmethod(grpc_passes.session)
-
-    async def Status(self, call: Call, request: pb.StatusRequest) -> pb.StatusResponse:
-        return pb.StatusResponse(**self._service.status())
-
-
-def _generation(intake: Intake, request: pb.GenerateRequest) -> Generation:
-    sampling = wire.unpack_sampling(request.sampling)
-    template_kwargs = wire.unpack_json(request.template_kwargs_json, "template_kwargs_json")
-    return intake.generation(_prompt(intake, request), sampling, template_kwargs)
-
-
-def _prompt(intake: Intake, request: pb.GenerateRequest | pb.ScoreRequest) -> Any:
-    if request.token_ids:
-        intake.check_length(len(request.token_ids), "prompt")
-    return wire.unpack_prompt(request)
-
-
-def _handler(service: Service, method: MethodDescriptor, answer: Callable[..., Any]) -> grpc.RpcMethodHandler:
-    """Takes the request as bytes, so that the key and the size are checked before it is parsed."""
-
-    async def handle(data: Any, context: grpc.aio.ServicerContext) -> bytes | None:
-        authorization = next((value for key, value in context.invocation_metadata() if key == "authorization"), "")
-        new_call = partial(service.call, method.name, authorization)
-
-        async def read() -> Any:
-            message = await context.read()
-            return None if message is grpc.aio.EOF else _parse(method, message)
+        async def read_next() -> bytes | None:
+            return None if (data := await context.read()) is grpc.aio.EOF else data
 
         try:
             if method.client_streaming:
-                return await _write(answer(new_call, read), context)
+                return await _write(answer(new_call, read_next, partial(_parse, method)), context)
             with new_call() as call:
-                request = _parse(method, data)
+                async with AsyncExitStack() as at_door:
+                    async with call.receiving():
+                        lease = await at_door.enter_async_context(door.place())
+                        data = await read_next()
+                    lease.cancel()
+                    request = await _parse(method, call, data)
+                    if method.name in CARRY_ARRAYS:
+                        request = await grpc_passes.admit(call, request)  # while it waits for memory, others stay out
+                    del data
                 if method.server_streaming:
                     return await _write(answer(call, request), context)
                 return (await answer(call, request)).SerializeToString()
@@ -118,11 +71,10 @@ def _handler(service: Service, method: MethodDescriptor, answer: Callable[..., A
             trailers = {CODE_KEY: error.code, PARAM_KEY: error.param}
             context.set_trailing_metadata([(key, value) for key, value in trailers.items() if value])
             context.set_details(str(error).encode(errors="backslashreplace")[:2000].decode(errors="ignore"))
+            forget_frames(error)
         return None
 
-    if method.client_streaming:
-        return grpc.stream_stream_rpc_method_handler(handle)
-    kind = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+    kind = grpc.stream_stream_rpc_method_handler if method.server_streaming else grpc.stream_unary_rpc_method_handler
     return kind(handle)
 
 
@@ -130,24 +82,41 @@ async def _write(replies: AsyncGenerator[Any], context: grpc.aio.ServicerContext
     async with aclosing(replies):
         async for reply in replies:
             try:
-                await context.write(reply.SerializeToString())
-            except grpc.aio.BaseError:
+                async with asyncio.timeout(STALL_SECONDS):
+                    await context.write(reply.SerializeToString())
+            except (grpc.aio.BaseError, TimeoutError):
                 raise CallerLeft from None
 
 
-def _parse(method: MethodDescriptor, data: bytes) -> Any:
-    check_size(len(data or b""), MAX_MESSAGE_BYTES if method.name in _CARRY_ARRAYS else MAX_REQUEST_BYTES)
-    try:
-        return getattr(pb, method.input_type.name).FromString(data)
-    except (DecodeError, TypeError):
-        raise InvalidArgument(f"the request is not a valid {method.input_type.full_name}") from None
+async def _parse(method: MethodDescriptor, call: Call, data: bytes | None) -> Any:
+    def parse() -> Any:
+        with suppress(DecodeError):
+            if data is not None:
+                check_request(data, method.input_type)
+                return getattr(pb, method.input_type.name).FromString(data)
+        raise InvalidArgument(f"the request is not a valid {method.input_type.full_name}")
+
+    size = len(data or b"")
+    if method.name not in CARRY_ARRAYS:
+        check_size(size)
+        call.received(size)
+    return parse() if size < _SMALL_MESSAGE_BYTES else await call.work(parse, size=size)
 
 
 class GrpcServer:
     def __init__(self, service: Service, host: str, options: ServerOptions) -> None:
-        self._server = server = grpc.aio.server(options=[*_GRPC_OPTIONS.items()])
-        inference = Inference(service)
-        handlers = {rpc.name: _handler(service, rpc, getattr(inference, rpc.name)) for rpc in INFERENCE.methods}
+        limits = {
+            "grpc.max_receive_message_length": options.max_message_mib * 2**20,
+            "grpc.max_allowed_incoming_connections": options.max_connections,
+        }
+        self._server = server = grpc.aio.server(options=[*(_GRPC_OPTIONS | limits).items()])
+        inference, for_text, for_arrays = Inference(service), Door(8, 0.25), Door(4, 2.0)
+        handlers = {
+            rpc.name: _handler(
+                service, rpc, getattr(inference, rpc.name), for_arrays if rpc.name in CARRY_ARRAYS else for_text
+            )
+            for rpc in INFERENCE.methods
+        }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(INFERENCE.full_name, handlers)])
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -5,6 +5,7 @@ import contextlib
 import json
 import socket
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -15,17 +16,21 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from jaxllm.api.rpc.outcomes import CallerLeft, check_size, statuses_of
 from jaxllm.base.errors import JaxllmError
 from jaxllm.engine.generation import Generation
-from jaxllm.serve.call import Call
+from jaxllm.serve.call import Call, forget_frames, is_long
+from jaxllm.serve.connections import Connections
 from jaxllm.serve.openai_reply import Reply, event
 from jaxllm.serve.openai_request import ChatBody, CompletionBody, OpenAIBody, check_model, read_request
 from jaxllm.serve.options import ServerOptions
+from jaxllm.serve.resources import STALL_SECONDS
 from jaxllm.serve.service import Service
 
 _BODIES: dict[str, Any] = {"/v1/completions": CompletionBody, "/v1/chat/completions": ChatBody}
+_PIECE_BYTES = 2**16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -42,59 +47,88 @@ class _Completions:
     would already be a 200. Here the status waits for the first token. Only an error after that becomes an event.
     """
 
-    def __init__(self, service: Service, path: str, kind: type[OpenAIBody]) -> None:
-        self._service, self._path, self._kind = service, path, kind
+    def __init__(self, service: Service, connections: Connections, path: str, kind: type[OpenAIBody]) -> None:
+        self._service, self._connections, self._path, self._kind = service, connections, path, kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http, model = Request(scope, receive), self._service.model
+        http = Request(scope, receive)
         try:
-            with self._service.call(self._path, http.headers.get("authorization", "")) as call:
-                intake, data = call.engine.intake, await _receive_body(http)
+            with self._service.call(self._path, http.headers) as call:
+                read = partial(read_request, kind=self._kind, model=self._service.model, intake=call.engine.intake)
+                data = await self._receive_body(call, http)
                 hang_up = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
                 hang_up.add_done_callback(lambda _: call.fail(CallerLeft()))
                 try:
-                    body, generations = await asyncio.to_thread(read_request, data, self._kind, model, intake)
-                    reply = Reply(body, call.id, model, intake.tokenizer)
-                    if body.stream:
-                        await _stream(call, generations, reply, scope, send)
-                    else:
-                        data = await asyncio.to_thread(reply.whole, await call.completions(generations))
-                        await Response(data, 200, {"x-request-id": call.id}, "application/json")(scope, receive, send)
+                    with self._connections.busy(scope["client"]):
+                        body, generations, size = await call.work(partial(read, data), chat=self._kind is ChatBody)
+                        del data
+                        await call.hold(size)
+                        reply = Reply(body, generations, call.id, self._service.model, call.engine.intake.tokenizer)
+                        await (_stream if body.stream else _answer)(
+                            call, generations, reply, _Writer(call, scope, send)
+                        )
                 finally:
                     hang_up.cancel()
         except JaxllmError as error:
+            forget_frames(error)
             with contextlib.suppress(OSError):
-                if scope.get("streaming"):
-                    await send({"type": "http.response.body", "body": event(_error_body(error)[1])})
-                else:
+                if not scope.get("answering"):
                     await (await _error_response(http, error))(scope, receive, send)
+                elif not isinstance(error, CallerLeft):
+                    await send({"type": "http.response.body", "body": event(_error_body(error)[1])})
+
+    async def _receive_body(self, call: Call, http: Request) -> bytes:
+        check_size(int(http.headers.get("content-length", 0)))
+        body = bytearray()
+        try:
+            async with call.receiving():
+                async for piece in http.stream():
+                    body += piece
+                    check_size(len(body))
+                    call.received(len(body))
+                    self._connections.heard_from(http.scope["client"])
+        except ClientDisconnect:
+            raise CallerLeft from None
+        return bytes(body)
 
 
-async def _receive_body(http: Request) -> bytes:
-    check_size(int(http.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        async for piece in http.stream():
-            body += piece
-            check_size(len(body))
-    except ClientDisconnect:
-        raise CallerLeft from None
-    return bytes(body)
+class _Writer:
+    """Sends in pieces, each once the caller has taken the last. So a reply counts as held until it has been read."""
+
+    def __init__(self, call: Call, scope: Scope, send: Send) -> None:
+        self._call, self._scope, self._send = call, scope, send
+
+    async def start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        """Only the first time counts."""
+        if not self._scope.get("answering"):
+            self._scope["answering"] = True
+            headers = [*headers, (b"x-request-id", self._call.id.encode())]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        try:
+            for start in range(0, len(data), _PIECE_BYTES):
+                piece, more = data[start : start + _PIECE_BYTES], not last or start + _PIECE_BYTES < len(data)
+                async with asyncio.timeout(STALL_SECONDS):
+                    await self._send({"type": "http.response.body", "body": piece, "more_body": more})
+                if start:
+                    await asyncio.sleep(0)  # a quick reader would never make this wait
+        except OSError:
+            raise CallerLeft from None
 
 
-async def _stream(call: Call, generations: list[Generation], reply: Reply, scope: Scope, send: Send) -> None:
-    try:
-        async for index, chunk in call.chunks(generations):
-            if not scope.get("streaming"):
-                scope["streaming"] = True
-                headers = [*_STREAM_HEADERS, (b"x-request-id", call.id.encode())]
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-            slow = chunk.prompt_logprobs  # writing out a whole prompt's would hold up the other streams
-            data = await asyncio.to_thread(reply.event, index, chunk) if slow else reply.event(index, chunk)
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-        await send({"type": "http.response.body", "body": reply.end()})
-    except OSError:
-        raise CallerLeft from None
+async def _answer(call: Call, generations: list[Generation], reply: Reply, writer: _Writer) -> None:
+    data = await call.work(partial(reply.whole, await call.completions(generations)))
+    await writer.start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))])
+    await writer.write(data, last=True)
+
+
+async def _stream(call: Call, generations: list[Generation], reply: Reply, writer: _Writer) -> None:
+    async for index, chunk in call.chunks(generations):
+        await writer.start(_STREAM_HEADERS)
+        write = partial(reply.event, index, chunk)
+        await writer.write(await call.work(write) if is_long(chunk) else write())
+    await writer.write(reply.end(), last=True)
 
 
 def _error_body(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -115,9 +149,9 @@ async def _error_response(http: Request, error: Exception) -> Response:
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def _application(service: Service) -> Starlette:
+def _application(service: Service, connections: Connections) -> Starlette:
     async def models(http: Request) -> Response:
-        with service.call("/v1/models", http.headers.get("authorization", "")):
+        with service.call("/v1/models", http.headers):
             model = {"id": service.model, "object": "model", "created": int(service.started), "owned_by": "jaxllm"}
             if runtime := service.status().get("runtime"):
                 model["max_model_len"] = runtime["max_context"]
@@ -134,7 +168,10 @@ def _application(service: Service) -> Starlette:
         return Response(encode(service.metrics.registry), headers={"content-type": content_type})
 
     routes = [
-        *(Route(path, _Completions(service, path, kind), methods=["POST"]) for path, kind in _BODIES.items()),
+        *(
+            Route(path, _Completions(service, connections, path, kind), methods=["POST"])
+            for path, kind in _BODIES.items()
+        ),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/health", health),
@@ -155,8 +192,11 @@ class HttpServer:
 
     def __init__(self, service: Service, listener: socket.socket, host: str, options: ServerOptions) -> None:
         self.url = f"{'https' if options.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
+        connections = Connections(listener, options.max_connections)
         config = uvicorn.Config(
-            _application(service),
+            _application(service, connections),
+            http="h11",  # which limits the size of the headers
+            proxy_headers=False,  # or a header could change which connection a request seems to come from
             lifespan="off",
             ws="none",
             log_config=None,
@@ -166,10 +206,14 @@ class HttpServer:
             ssl_certfile=options.tls_cert,
             ssl_keyfile=options.tls_key,
         )
+        config.load()
         self._server = _Uvicorn(config)
-        self._task = asyncio.create_task(self._server.serve([listener]))
+        self._task = asyncio.create_task(self._server.serve([]))  # uvicorn would accept connections without limit
+        protocol = partial(H11Protocol, config, self._server.server_state, {})
+        self._accepting = asyncio.create_task(connections.accept(protocol, config.ssl))
 
     async def stop(self, grace: float) -> None:
+        self._accepting.cancel()
         self._server.should_exit = True
         await asyncio.wait([self._task], timeout=grace)
         for connection in list(self._server.server_state.connections):

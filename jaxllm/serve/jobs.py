@@ -13,9 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.jsonfile import parse_object, read_text
+import msgspec
 
+from jaxllm.base.errors import InvalidArgument, JaxllmError
+from jaxllm.base.jsonfile import read_text
+from jaxllm.base.request_json import parse_object
+
+MAX_LINE_BYTES = 2**23
 _RESULT_START = b'{"line": '
 _BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers end a line at these
 
@@ -41,7 +45,7 @@ def read_jobs(path: Path) -> list[Job]:
     # str.splitlines would split at U+2028 too. Joined files have byte-order marks in the middle.
     lines = [line.removeprefix("\ufeff").strip(" \t\x1a") for line in re.split("[\r\n]", text)]
     jobs = [_job(number, line) for number, line in enumerate(lines, 1) if line]
-    if jobs and jobs[0].error and _is_one_document(text):
+    if jobs and jobs[0].error and (len(jobs) > 1 or jobs[0].request[0] == "[") and _is_one_document(text):
         raise InvalidArgument(f"{path} is one JSON document; put one job on each line, as `jq -c '.[]'` does to a list")
     return jobs
 
@@ -49,6 +53,8 @@ def read_jobs(path: Path) -> list[Job]:
 def _job(number: int, line: str) -> Job:
     data = line.encode(errors="surrogateescape")
     try:
+        if len(data) > MAX_LINE_BYTES:
+            raise InvalidArgument(f"the job has {len(data)} bytes, and the limit is {MAX_LINE_BYTES}; split it up")
         return Job(number, parse_object(data.decode(), "the job"))
     except UnicodeDecodeError as error:
         problem = f"the job is not UTF-8 text (byte {error.start + 1}); save the file as UTF-8"
@@ -59,7 +65,8 @@ def _job(number: int, line: str) -> Job:
 
 def _is_one_document(text: str) -> bool:
     with suppress(ValueError, RecursionError):
-        return isinstance(json.loads(text), list | dict)
+        msgspec.json.decode(text, type=msgspec.Raw)  # which builds nothing
+        return True
     return False
 
 
@@ -69,8 +76,9 @@ class Results:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._done: list[tuple[int, str]] = []  # the line and request of each result
+        self._failed: set[str] = set()  # those of the requests that failed
         try:
-            self._file = path.open("ab")
+            self._file = path.open("ab", buffering=0)
         except OSError as error:
             raise InvalidArgument(f"cannot write {path}: {error.strerror}") from None
         try:
@@ -98,17 +106,25 @@ class Results:
                     pending.append(job)
         return pending
 
+    def failed_earlier(self, jobs: Sequence[Job]) -> int:
+        return sum(_key(job.request) in self._failed for job in jobs) if self._failed else 0
+
     def add(self, job: Job, fields: dict[str, Any]) -> None:
         name = job.request.get("id") if isinstance(job.request, dict) else None
         result = {"line": job.line, "id": name, **fields, "request": job.request}
         # Only a lone surrogate cannot be encoded, and its backslash form is its JSON escape.
-        self._file.write(
-            json.dumps(result, ensure_ascii=False).translate(_BREAKS).encode(errors="backslashreplace") + b"\n"
-        )
-        self._file.flush()
+        self._write(_dump(result, ensure_ascii=False).translate(_BREAKS).encode(errors="backslashreplace") + b"\n")
 
     def close(self) -> None:
         self._file.close()
+
+    def _write(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            problem = f"cannot write {self._path}: {error.strerror}; mend that, and run the command again to resume"
+            raise JaxllmError(problem) from None
 
     def _lock(self) -> None:
         try:
@@ -127,7 +143,9 @@ class Results:
                 try:
                     result = json.loads(line)
                     self._done.append((int(result["line"]), _key(result["request"])))
-                except (ValueError, LookupError, TypeError, RecursionError):
+                    if result.get("status") == "failed":
+                        self._failed.add(self._done[-1][1])
+                except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
                     if line.endswith(b"\n") or not _RESULT_START.startswith(line[: len(_RESULT_START)]):
                         raise InvalidArgument(
                             f"line {number} of {self._path} is not a result of jaxllm batch; name another results file"
@@ -135,8 +153,16 @@ class Results:
                     self._file.truncate(file.tell() - len(line))
                     return
         if not line.endswith(b"\n"):
-            self._file.write(b"\n")
+            self._write(b"\n")
 
 
 def _key(request: Any) -> str:
-    return json.dumps(request, sort_keys=True)
+    return _dump(request, sort_keys=True)
+
+
+def _dump(value: Any, **options: Any) -> str:
+    """NaN and the infinities, which Python and pandas put in a job but JSON lacks, become null."""
+    try:
+        return json.dumps(value, allow_nan=False, **options)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda name: None), **options)

@@ -2,40 +2,57 @@
 
 import json
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxllm.engine.outputs import Chunk, Completion, Usage
+from jaxllm.base.abandon import check_abandoned
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.outputs import Chunk, Completion
+from jaxllm.serve.openai_logprobs import Logprobs
 from jaxllm.serve.openai_request import ChatBody, OpenAIBody
 from jaxllm.text.tokenizer import Tokenizer
 
-_LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _encode = json.JSONEncoder(separators=(",", ":")).encode
-
-Scored = tuple[int, float | None, dict[int, float]]  # a token, its log-probability and the likeliest in its place
+_SLICE = 512  # items of a list that are encoded in one call, during which no other thread runs
 
 
 class Reply:
     """The answer to one request: `whole`, or an `event` for each chunk and then `end`."""
 
-    def __init__(self, body: OpenAIBody, request_id: str, model: str, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        body: OpenAIBody,
+        generations: Sequence[Generation],
+        request_id: str,
+        model: str,
+        tokenizer: Tokenizer | None,
+    ) -> None:
         self._body, self._chat = body, isinstance(body, ChatBody)
         self._with_usage = body.stream_options.include_usage
-        self._tokenizer = tokenizer
         kind = "text_completion" if not self._chat else "chat.completion" + ".chunk" * body.stream
         name = f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
-        self._usages: dict[int, Usage] = {}
-        self._offsets: Counter[int] = Counter()
+        prompts = body.prompts()
+        self._logprobs = [
+            Logprobs(generation, prompts[index // body.n], tokenizer, body.return_tokens_as_token_ids)
+            for index, generation in enumerate(generations)
+            if generation.sampling.logprobs is not None
+        ]
+        self._read = sum(generation.prompt_length for generation in generations[:: body.n])  # a prompt counts once
+        self._cached = self._written = 0
 
     def whole(self, completions: Sequence[Completion]) -> bytes:
-        choices = [self._choice(index, completion) for index, completion in enumerate(completions)]
-        return _encode({**self._head, "choices": choices, "usage": self._usage()}).encode()
+        choices = (self._choice(index, completion) for index, completion in enumerate(completions))
+        pieces = [*_pieces({**self._head, "choices": choices})]
+        return b"".join([*pieces[:-1], b',"usage":', _encode(self._usage()).encode(), b"}"])
 
     def event(self, index: int, chunk: Chunk) -> bytes:
-        usage = {"usage": None} if self._with_usage else {}
-        return event({**self._head, "choices": [self._choice(index, chunk)], **usage})
+        value: dict[str, Any] = {**self._head, "choices": [self._choice(index, chunk)]}
+        if self._with_usage:
+            value["usage"] = self._usage() if self._body.stream_options.continuous_usage_stats else None
+        if len(chunk.logprobs or ()) + len(chunk.prompt_logprobs or ()) < _SLICE:
+            return event(value)
+        return b"".join([b"data: ", *_pieces(value | {"choices": iter(value["choices"])}), b"\n\n"])
 
     def end(self) -> bytes:
         usage = event({**self._head, "choices": [], "usage": self._usage()}) if self._with_usage else b""
@@ -48,80 +65,46 @@ class Reply:
             choice["delta" if self._body.stream else "message"] = {**role, "content": output.text}
         else:
             choice["text"] = output.text
-        if output.logprobs is not None:
-            scored: list[Scored] = [*zip(output.token_ids, output.logprobs, output.top_logprobs or (), strict=True)]
-            choice["logprobs"] = (
-                self._chat_logprobs(scored) if self._chat else self._text_logprobs(index, output, scored)
-            )
+        if self._logprobs:
+            logprobs = self._logprobs[index]
+            choice["logprobs"] = logprobs.for_chat(output) if self._chat else logprobs.for_text(output)
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
-        if output.usage:
-            self._usages[index] = output.usage
+        self._written += len(output.token_ids)
+        if output.usage and index % self._body.n == 0:
+            self._cached += output.usage.cached_tokens
         return choice
 
     def _usage(self) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
-        prompts = [usage for index, usage in self._usages.items() if index % self._body.n == 0]
-        read = sum(usage.prompt_tokens for usage in prompts)
-        written = sum(usage.completion_tokens for usage in self._usages.values())
-        details = {"cached_tokens": sum(usage.cached_tokens for usage in prompts)}
         return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": details,
+            "prompt_tokens": self._read,
+            "completion_tokens": self._written,
+            "total_tokens": self._read + self._written,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
         }
-
-    def _chat_logprobs(self, scored: Iterable[Scored]) -> dict[str, Any]:
-        def entry(token: int, logprob: Any) -> dict[str, Any]:
-            return {"token": self._spell(token), "logprob": max(_LOWEST, logprob), "bytes": list(self._bytes(token))}
-
-        content = [
-            {**entry(token, logprob), "top_logprobs": [entry(*other) for other in top.items()]}
-            for token, logprob, top in scored
-        ]
-        return {"content": content}
-
-    def _text_logprobs(self, index: int, output: Chunk | Completion, scored: list[Scored]) -> dict[str, Any]:
-        if output.prompt_logprobs is not None:
-            logprobs = [None, *output.prompt_logprobs]
-            tops: list[dict[int, float]] = [{}, *(output.prompt_top_logprobs or ())]
-            scored = [*zip(output.prompt_token_ids, logprobs, tops, strict=True), *scored]
-        return {
-            "tokens": [self._spell(token) for token, _, _ in scored],
-            "token_logprobs": [None if logprob is None else max(_LOWEST, logprob) for _, logprob, _ in scored],
-            "top_logprobs": [
-                None if value is None else self._top(top | {token: value}) for token, value, top in scored
-            ],
-            "text_offset": [self._advance(index, token, output) for token, _, _ in scored],
-        }
-
-    def _top(self, top: dict[int, float]) -> dict[str, float]:
-        spelled: dict[str, float] = {}
-        for token, logprob in top.items():
-            spelled.setdefault(self._spell(token), max(_LOWEST, logprob))  # two ids can have one spelling
-        return spelled
-
-    def _advance(self, index: int, token: int, output: Chunk | Completion) -> int:
-        """Where a token starts in its choice's text."""
-        offset, data, opening = self._offsets[index], self._bytes(token), bool(output.prompt_token_ids)
-        if self._tokenizer and token in self._tokenizer.special_ids:
-            data = data if opening and output.text.startswith(self._spell(token), offset) else b""
-        elif opening and not offset and output.text and not output.text.startswith(" "):
-            data = data.removeprefix(b" ")  # SentencePiece puts it there
-        self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in data)  # the bytes that start a character
-        return offset
-
-    def _bytes(self, token: int) -> bytes:
-        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
-
-    def _spell(self, token: int) -> str:
-        data = self._bytes(token)
-        try:
-            return data.decode() or f"token_id:{token}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def event(value: dict[str, Any]) -> bytes:
     return f"data: {_encode(value)}\n\n".encode()
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    """JSON in pieces of a modest size. An iterator becomes a list, whose items are made as they are written."""
+    if isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{_encode(key)}:".encode()
+            yield from _pieces(item)
+        yield b"}" if value else b"{}"
+    elif isinstance(value, Iterator):
+        yield b"["
+        for index, item in enumerate(value):
+            check_abandoned()
+            yield b"," * bool(index)
+            yield from _pieces(item)
+        yield b"]"
+    elif isinstance(value, list) and value:
+        for start in range(0, len(value), _SLICE):
+            yield (("," if start else "[") + _encode(value[start : start + _SLICE])[1:-1]).encode()
+        yield b"]"
+    else:
+        yield _encode(value).encode()

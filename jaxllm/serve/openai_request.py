@@ -2,25 +2,31 @@
 
 import abc
 import reprlib
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, StrictBool, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, StrictBool, WithJsonSchema, model_validator
 
-from jaxllm.api.prompts import CONVERSATION, samplings, split_prompts
+from jaxllm.api.prompts import CONVERSATION, split_prompts
 from jaxllm.api.rpc.outcomes import NotFound
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.jsonfile import parse_object
+from jaxllm.base.request_json import parse_object
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import Intake
-from jaxllm.engine.sampling import MAX_LOGPROBS, SAMPLING_NAMES
-from jaxllm.serve.body import UNSUPPORTED, Body, not_supported, without_nulls
+from jaxllm.engine.sampling import MAX_LOGPROBS, SAMPLING_NAMES, Sampling
+from jaxllm.serve.body import CONVERSATION_SCHEMA, UNSUPPORTED, Body, not_supported, without_nulls
+from jaxllm.serve.resources import weigh
 
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 
+# In a jobs file these are columns of a data set, but other servers take them for options.
+_EMPTY: tuple[Any, ...] = {}, ""
+_UNSUPPORTED = UNSUPPORTED | dict.fromkeys(("reasoning", "thinking", "think", "system", "options"), _EMPTY)
+
 _Flag = Annotated[StrictBool, Field(description="true or false")]
 _Object = BeforeValidator(without_nulls), Field(description="an object")
-_Ids = Annotated[list[InstanceOf[int]], Field(fail_fast=True)]
+_Ids = Annotated[list[Annotated[InstanceOf[int], WithJsonSchema({"type": "integer"})]], Field(fail_fast=True)]
 _Prompts = Annotated[list[str | _Ids], Field(fail_fast=True, max_length=MAX_CHOICES)]
 
 
@@ -30,17 +36,20 @@ def _integer(default: int | None, low: int, high: int = 2**31 - 1) -> Any:
 
 class StreamOptions(BaseModel, frozen=True):
     include_usage: _Flag = False
+    continuous_usage_stats: _Flag = False
 
 
 class OpenAIBody(Body):
     spellings = (*SAMPLING_NAMES, "max_completion_tokens", "top_logprobs", "chat_template_kwargs", "stream")
 
+    model: str = Field("", description="a string")
     n: int = _integer(1, 1, MAX_N)
-    best_of: Any = 1
+    best_of: int = _integer(1, 1, MAX_N)
     max_completion_tokens: int | None = _integer(None, 0)
     stream: _Flag = False
     stream_options: Annotated[StreamOptions, *_Object] = StreamOptions()
     return_token_ids: _Flag = False
+    return_tokens_as_token_ids: _Flag = False
     chat_template_kwargs: Annotated[InstanceOf[dict], *_Object] = Field(default_factory=dict)
 
     @classmethod
@@ -65,21 +74,14 @@ class OpenAIBody(Body):
     def sampling_options(self) -> dict[str, Any]:
         return super().sampling_options() | without_nulls({"max_tokens": self.max_completion_tokens})
 
-    def generations(self, intake: Intake) -> list[Generation]:
-        """n for the first prompt, then n for the second. Each prompt is tokenized once."""
-        prompts, n = self.prompts(), self.n
-        chosen = samplings(len(prompts) * n, None, self.sampling_options())
+    def generations(self, intake: Intake) -> Iterator[Generation]:
         switches = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_unset=True)
-        generations = []
-        for index, prompt in enumerate(prompts):
-            first, *others = chosen[index * n : (index + 1) * n]
-            generations.append(generation := intake.generation(prompt, first, self.chat_template_kwargs | switches))
-            generations += [intake.generation(prompt, one, ids=generation.tokens) for one in others]
-        return generations
+        template_kwargs = self.with_thinking(self.chat_template_kwargs | switches)
+        return intake.generations(self.prompts(), Sampling(**self.sampling_options()), template_kwargs, self.n)
 
 
 class CompletionBody(OpenAIBody):
-    unsupported = UNSUPPORTED | {"messages": (), "top_logprobs": (0,), "add_special_tokens": (True,)}
+    unsupported = _UNSUPPORTED | {"messages": (), "top_logprobs": (0,), "add_special_tokens": (True,)}
 
     prompt: str | _Ids | _Prompts = Field(
         union_mode="left_to_right",
@@ -100,15 +102,18 @@ class CompletionBody(OpenAIBody):
 
 
 class ChatBody(OpenAIBody):
-    unsupported = UNSUPPORTED | {
+    unsupported = _UNSUPPORTED | {
         "prompt": (),
         "template_kwargs": ({},),
         "echo": (False,),
         "add_special_tokens": (False,),
     }
 
-    # What a message holds is checked with the template, which may have roles of its own.
-    messages: list[InstanceOf[dict]] = Field(min_length=1, fail_fast=True, description=CONVERSATION)
+    messages: Annotated[
+        list[InstanceOf[dict]],
+        Field(min_length=1, fail_fast=True, description=CONVERSATION),
+        WithJsonSchema(CONVERSATION_SCHEMA),
+    ]
     logprobs: _Flag = False
     top_logprobs: int = _integer(0, 0, MAX_LOGPROBS)
     add_generation_prompt: _Flag = True
@@ -126,15 +131,15 @@ class ChatBody(OpenAIBody):
 
 def read_request(
     data: bytes, kind: type[OpenAIBody], model: str, intake: Intake
-) -> tuple[OpenAIBody, list[Generation]]:
-    """Everything that is cheap to check is checked before any text is tokenized."""
+) -> tuple[OpenAIBody, list[Generation], int]:
+    """The last is the bytes that they will take. All that is cheap to check is checked before any text is tokenized."""
     values = parse_object(data, "the body")
     check_model(values.get("model") or model, model)
     body = kind.read(values)
     if intake.tokenizer is None and "return_token_ids" not in body.model_fields_set:
         body.return_token_ids = True  # there is no text to return
     try:
-        return body, body.generations(intake)
+        return body, *weigh(body.generations(intake))
     except InvalidArgument as error:
         if error.param == "template_kwargs":
             error.param = "chat_template_kwargs"

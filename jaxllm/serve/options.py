@@ -19,6 +19,8 @@ class ServerOptions:
     tls_key: str | None = option(None, "The PEM private key of --tls-cert.", file_path)
     max_queue: int = option(1024, "Most requests that wait; more are refused as overload.", integer(0), int)
     queue_timeout: float = option(300.0, "Seconds that a request may wait to start.", real(1e-3, 1e7), float)
+    max_connections: int = option(4096, "Most connections on each port, if `ulimit -n` allows.", integer(32), int)
+    max_message_mib: int = option(256, "The largest gRPC request. Only arrays need over 8.", integer(1, 256), int)
     grace_period: float = option(30.0, "Seconds that requests get to finish after SIGTERM.", seconds, float)
 
     def __post_init__(self) -> None:

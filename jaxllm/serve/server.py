@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -24,6 +25,7 @@ from jaxllm.serve.call import call_from_thread
 from jaxllm.serve.grpc_server import GrpcServer
 from jaxllm.serve.http_server import HttpServer
 from jaxllm.serve.options import ServerOptions
+from jaxllm.serve.resources import connection_limit
 from jaxllm.serve.service import Service, Workers
 
 log = logging.getLogger(__name__)
@@ -60,7 +62,7 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, shutdown.signal, "this process", number)
     signalled, urgent, failed = _awaitable(shutdown.signalled), _awaitable(shutdown.urgent), _awaitable(shutdown.failed)
-    service = Service(options.served_model_name or model, options.api_key, workers)
+    service = Service(model, options, workers)
     grpc, http = _open_ports(service, options)
     await grpc.start()
     addresses = f"gRPC on {grpc.address}" + (f", HTTP on {http.url}" if http else "")
@@ -143,6 +145,9 @@ def _open_ports(service: Service, options: ServerOptions) -> tuple[GrpcServer, H
         log.warning("anyone who can reach %s may use this server; set --api-key to prevent that", address)
     host = f"[{address}]" if ":" in address else address
     _listen(address, options.port, "--port").close()  # gRPC would not say why it cannot have the port
+    if (limit := connection_limit(options.max_connections)) < options.max_connections:
+        log.warning("each port takes at most %d connections; raise `ulimit -n` for more", limit)
+        options = replace(options, max_connections=limit)
     grpc = GrpcServer(service, host, options)
     if not options.http:
         return grpc, None
@@ -161,7 +166,7 @@ def _resolve(host: str) -> str:
 def _listen(address: str, port: int, flag: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        listener = socket.create_server((address, port), family=family, dualstack_ipv6=address == "::")
+        listener = socket.create_server((address, port), family=family, backlog=2048, dualstack_ipv6=address == "::")
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
         raise Unavailable(

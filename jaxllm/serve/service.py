@@ -2,21 +2,27 @@
 
 import asyncio
 import hmac
+import json
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from jaxllm.api.rpc.outcomes import CallerLeft, Unauthenticated
-from jaxllm.base.errors import JaxllmError, Unavailable
+from jaxllm.api.rpc.outcomes import REQUEST_ID_KEY, CallerLeft, Unauthenticated
+from jaxllm.base.errors import JaxllmError, Overloaded, Unavailable
 from jaxllm.base.version import VERSION
 from jaxllm.engine.engine import Engine
 from jaxllm.serve.call import Call, Waker
 from jaxllm.serve.metrics import Metrics
+from jaxllm.serve.options import ServerOptions
+from jaxllm.serve.resources import Resources
 
 log = logging.getLogger(__name__)
+
+MAX_OTHER_CALLS = 8192  # in progress, beside those that the queue has room for
+_LOGGED_ID_CHARS = 200
 
 Workers = Callable[[], list[dict[str, Any]]]  # the fields of a Worker message for each; it must not block
 
@@ -27,12 +33,14 @@ class Service:
     A leader is unavailable while it has given up waiting for workers.
     """
 
-    def __init__(self, model: str, api_key: str | None, workers: Workers) -> None:
-        self.model = model
+    def __init__(self, model: str, options: ServerOptions, workers: Workers) -> None:
+        self.model = options.served_model_name or model
         self.engine: Engine | None = None
         self.started = time.time()
         self.metrics = Metrics(self.status)
-        self._api_key = api_key
+        self._api_key = options.api_key
+        self._resources = Resources(options.queue_timeout)
+        self._max_calls = options.max_queue + MAX_OTHER_CALLS
         self._workers = workers
         self._refusal: str | None = None
         self._waker = Waker()
@@ -55,14 +63,16 @@ class Service:
         return status
 
     @contextmanager
-    def call(self, method: str, authorization: str) -> Iterator[Call]:
+    def call(self, method: str, headers: Mapping[str, str]) -> Iterator[Call]:
         """Handle one request in this block. It raises only JaxllmError, and leaving it cancels what still runs."""
         refusal = self._refusal or (None if self.engine else "the server is loading its model; try again soon")
-        call = Call(self.engine if self.engine and not refusal else Unavailable(refusal), self._waker)
+        call = Call(self.engine if self.engine and not refusal else Unavailable(refusal), self._waker, self._resources)
         began, outcome = time.monotonic(), CallerLeft.code
         self._calls.add(call)
         try:
-            self._authenticate(authorization)
+            self._authenticate(headers.get("authorization", ""))
+            if len(self._calls) > self._max_calls:
+                raise Overloaded(f"{self._max_calls} calls are in progress, which is the limit; try again later")
             yield call
             outcome = "ok"
         except JaxllmError as error:
@@ -75,7 +85,7 @@ class Service:
         finally:
             self._calls.discard(call)
             call.close()
-            self._record(call, method, outcome, time.monotonic() - began)
+            self._record(call, method, outcome, time.monotonic() - began, headers.get(REQUEST_ID_KEY))
 
     def refuse(self, reason: str) -> None:
         """Take no more requests."""
@@ -100,7 +110,7 @@ class Service:
             problem = "is wrong" if authorization else "is missing"
             raise Unauthenticated(f"the API key {problem}; pass api_key, or send 'Authorization: Bearer KEY'")
 
-    def _record(self, call: Call, method: str, outcome: str, seconds: float) -> None:
+    def _record(self, call: Call, method: str, outcome: str, seconds: float, caller_id: str | None) -> None:
         """Error messages stay out of the log, since they quote the request."""
         self.metrics.record(method, outcome, seconds, call.finished)
         line = f"request={call.id} method={method} outcome={outcome} seconds={seconds:.3f}"
@@ -109,4 +119,6 @@ class Service:
             line += f" first_token={min(timing.first_token for timing in timings):.3f}"
             for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
                 line += f" {name}={sum(getattr(usage, name) for usage in usages)}"
+        if caller_id:
+            line += f" caller_request={json.dumps(caller_id[:_LOGGED_ID_CHARS])}"
         log.info("%s", line)

@@ -7,7 +7,27 @@ from itertools import islice
 
 from jaxllm.text.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Speller:
+    """The bytes that each new token adds to a prompt's text."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        ordinary = (i for i in reversed(prompt_ids) if i not in tokenizer.special_ids)
+        self._at_start = not any(map(tokenizer.token_bytes, ordinary))  # where a token may lose its leading space
+        tail = islice(filter(None, map(tokenizer.token_bytes, reversed(prompt_ids))), 3)
+        utf8 = Utf8Decoder("replace")
+        utf8.decode(b"".join(reversed([*tail])))
+        self.unfinished = utf8.getstate()[0]  # a prompt given as ids may end inside a character
+
+    def spell(self, token_id: int) -> bytes:
+        data = b"" if token_id in self._tokenizer.special_ids else self._tokenizer.token_bytes(token_id)
+        if self._at_start and data:
+            self._at_start = False
+            return self._tokenizer.opening_bytes(token_id)
+        return data
 
 
 class TextStream:
@@ -15,32 +35,24 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]) -> None:
         self.stopped = False
-        self._tokenizer = tokenizer
+        self._tokenizer, self._speller = tokenizer, Speller(tokenizer, prompt_ids)
         self._stops = sorted(filter(None, stop))
         self._initials = {stop[0] for stop in self._stops}
         self._held = ""  # may yet turn out to begin a stop string
-        self._utf8 = _Utf8Decoder("replace")
-        # A prompt given as ids may end inside a character, of which at most three bytes can be waiting.
-        pieces = (tokenizer.token_bytes(i) for i in reversed(prompt_ids) if i not in tokenizer.special_ids)
-        tail = list(islice(filter(None, pieces), 3))
-        self._utf8.decode(b"".join(reversed(tail)))
-        self._at_start = not tail  # of the whole text, where a token may lose its leading space
+        self._utf8 = Utf8Decoder("replace")
+        self._utf8.decode(self._speller.unfinished)
 
     def push(self, token_id: int) -> str:
         """The new text that is safe to emit."""
         if self.stopped:
             return ""
-        data = self._tokenizer.token_bytes(token_id)
         if token_id in self._tokenizer.special_ids:
             # It is never part of the text, but a stop string that spells it means it.
-            if data.decode(errors="replace") not in self._stops:
+            if self._tokenizer.token_bytes(token_id).decode(errors="replace") not in self._stops:
                 return ""
             text, self.stopped = self.finish(), True
             return text
-        if self._at_start and data:
-            self._at_start = False
-            data = self._tokenizer.opening_bytes(token_id)
-        return self._release(self._utf8.decode(data))
+        return self._release(self._utf8.decode(self._speller.spell(token_id)))
 
     def finish(self) -> str:
         """What was held back. A character that was cut short comes out as U+FFFD, as it does from `decode`."""
@@ -68,3 +80,8 @@ class TextStream:
     def _begins_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)
         return index < len(self._stops) and self._stops[index].startswith(text)
+
+
+def echo_of(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> str:
+    """The text of a prompt's ids, less a last character that is unfinished: a TextStream writes that one."""
+    return tokenizer.decode(prompt_ids).removesuffix(Speller(tokenizer, prompt_ids).unfinished.decode(errors="replace"))

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from jaxllm.base.abandon import check_abandoned
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings
@@ -14,6 +16,7 @@ from jaxllm.text.chat import ChatTemplate, find_templates
 from jaxllm.text.tokenizer_files import read_backend
 
 LONG_TEXT = 1024  # characters; from here on, encoding is worth a hand-over of the GIL
+_PIECE = 2**15  # characters
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others with the letters from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -31,6 +34,7 @@ class Tokenizer:
     ) -> None:
         self.bos_token_id, self.eos_token_id = bos_token_id, eos_token_id
         self._backend = backend
+        _keep_spaces_in_offsets(backend.post_processor)
         self.template = template
         self._added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
@@ -66,6 +70,29 @@ class Tokenizer:
             raise InvalidArgument(
                 f"the model's tokenizer cannot encode this text ({error}); send token ids", param=param
             ) from None
+
+    def exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a long text surely has more than so many tokens. It reads only as far as it must.
+
+        Tokenizing takes over a hundred bytes of memory for each byte of text, so this goes in pieces. A cut can spoil
+        the tokens on both its sides, and their characters are not counted.
+        """
+        count = 0
+        for start in range(0, len(text) if len(text) > _PIECE else 0, _PIECE):
+            check_abandoned()
+            piece = text[start : start + _PIECE].encode(errors="replace").decode()
+            count += len(self.encode(piece, add_special_tokens=False)) - 2 * self.max_token_chars
+            if count > tokens:
+                return True
+        return False
+
+    def token_starts(self, text: str) -> list[int]:
+        """Where each token of `encode(text)` starts in the text. One that the tokenizer adds takes no room."""
+        starts, reached = [], 0
+        for start, stop in self._backend.encode_batch([text])[0].offsets:
+            starts.append(min(start, reached) if stop else reached)
+            reached = max(reached, stop)
+        return list(accumulate(starts, max))
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
@@ -104,6 +131,14 @@ class Tokenizer:
         if self._byte_fallback and piece in _BYTE_OF_PIECE:
             return _BYTE_OF_PIECE[piece]
         return self._join(["a", piece])[1:].encode()
+
+
+def _keep_spaces_in_offsets(processor: Any) -> None:
+    """This changes no id."""
+    parts: Any = processor if isinstance(processor, tokenizers.processors.Sequence) else [processor]
+    for one in parts:
+        if hasattr(one, "trim_offsets"):
+            one.trim_offsets = False
 
 
 def load_tokenizer(file: Callable[[str], Path | None], chat_template: str | None = None) -> Tokenizer | None:

@@ -17,7 +17,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 def read(llm):
     def read(kind, values, **intake):
         values = ({"messages": CHAT} if kind is ChatBody else {"prompt": [5]}) | values
-        return read_request(json.dumps(values).encode(), kind, "tiny", replace(llm._engine.intake, **intake))
+        return read_request(json.dumps(values).encode(), kind, "tiny", replace(llm._engine.intake, **intake))[:2]
 
     return read
 

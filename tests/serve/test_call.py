@@ -11,7 +11,7 @@ def test_tokens_share_a_chunk_between_rounds_but_the_first_and_last_do_not_wait(
 
     async def stream():
         request, received = SimpleNamespace(done=False), []
-        chunks = call.Call(SimpleNamespace(submit=len), call.Waker()).chunks([request])
+        chunks = call.Call(SimpleNamespace(submit=len), call.Waker(), None).chunks([request])
 
         async def read():
             received.extend([chunk.token_ids async for _, chunk in chunks])

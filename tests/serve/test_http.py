@@ -169,7 +169,7 @@ def test_a_prompt_past_the_context_is_told_as_frameworks_expect(api, http, conte
     ("route", "body", "status", "message"),
     [
         ("/v1/completions", b"{", 400, "not valid JSON"),
-        ("/v1/completions", b"[" * 100_000, 400, "not valid JSON"),
+        ("/v1/completions", b"[" * 100_000, 400, "nested more than 64 deep"),
         ("/v1/completions", b'{"prompt": "a", "temprature": 0}', 400, "did you mean temperature"),
         ("/v1/completions", b'{"prompt": "a", "top_p": NaN}', 400, "top_p"),
         ("/v1/completions", b'{"prompt": "\\ud800"}', 400, "surrogate"),

@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 
 from jaxllm.api.rpc import inference_pb2 as pb
-from jaxllm.api.rpc.options import MAX_MESSAGE_BYTES, ClientOptions
+from jaxllm.api.rpc.options import CARRY_ARRAYS, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, ClientOptions
 from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, check_size, error_for
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument, Unavailable
@@ -59,7 +59,7 @@ class Connection:
         try:
             with self._translating_errors():
                 for request in requests:
-                    calls.append(self._start(self._rpcs[method].future, request))
+                    calls.append(self._start(method, self._rpcs[method].future, request))
                     if len(calls) == _IN_FLIGHT:
                         replies.append(calls[0].result())
                         calls.popleft()
@@ -70,7 +70,7 @@ class Connection:
 
     def stream(self, method: str, request: Any) -> Generator[Any, None, None]:
         with self._translating_errors():
-            call = self._start(self._rpcs[method], request)
+            call = self._start(method, self._rpcs[method], request)
             try:
                 yield from call
             finally:
@@ -112,8 +112,8 @@ class Connection:
         self._closed = True
         self._channel.close()
 
-    def _start(self, rpc: Any, request: Any) -> Any:
-        check_size(request.ByteSize(), MAX_MESSAGE_BYTES)
+    def _start(self, method: str, rpc: Any, request: Any) -> Any:
+        check_size(request.ByteSize(), MAX_MESSAGE_BYTES if method in CARRY_ARRAYS else MAX_REQUEST_BYTES)
         return rpc(request, timeout=self._timeout, metadata=self._metadata)
 
     def _timeout_error(self) -> Unavailable:

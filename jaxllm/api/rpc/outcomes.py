@@ -7,6 +7,7 @@ from grpc import StatusCode
 from jaxllm.api.rpc.options import MAX_REQUEST_BYTES
 from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable
 
+REQUEST_ID_KEY = "x-request-id"  # in a request's headers or metadata
 PARAM_KEY, CODE_KEY = "jaxllm-param", "jaxllm-code"  # in the trailing metadata of a call that failed
 
 
@@ -28,6 +29,12 @@ class TooLarge(InvalidArgument):
     code = "too_large"
 
 
+class TooSlow(InvalidArgument):
+    """The request did not arrive in time."""
+
+    code = "too_slow"
+
+
 class CallerLeft(JaxllmError):
     """The caller cancelled, hung up or reached its deadline."""
 
@@ -44,6 +51,7 @@ _STATUSES: dict[type, Statuses] = {
     Unauthenticated: Statuses(StatusCode.UNAUTHENTICATED, 401),
     NotFound: Statuses(StatusCode.NOT_FOUND, 404),
     TooLarge: Statuses(StatusCode.INVALID_ARGUMENT, 413),
+    TooSlow: Statuses(StatusCode.INVALID_ARGUMENT, 408),
     Overloaded: Statuses(StatusCode.RESOURCE_EXHAUSTED, 429),
     Unavailable: Statuses(StatusCode.UNAVAILABLE, 503),
     Aborted: Statuses(StatusCode.ABORTED, 409),
@@ -59,6 +67,8 @@ def statuses_of(error: JaxllmError) -> Statuses:
 def error_for(status: StatusCode, message: str, param: str | None, code: str | None) -> JaxllmError:
     """The error that a server reported."""
     kind = next((kind for kind, statuses in _STATUSES.items() if statuses.grpc == status), JaxllmError)
+    if kind is JaxllmError:  # with no code it is not from jaxllm, and must not pass for the fault of one request
+        code = code or status.name.lower()
     return kind(message, param=param or None, code=code)
 
 

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.base.arrays import as_ids
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.jsonfile import parse_object
+from jaxllm.base.request_json import JsonReader
 from jaxllm.engine.intake import is_chat
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage
 from jaxllm.engine.sampling import SAMPLING_NAMES, Sampling
@@ -68,13 +67,10 @@ def pack_text(text: str, name: str) -> str:
 
 
 def pack_ids(ids: Any, name: str, expected: str = "a list of integer token ids") -> list[int]:
-    try:
-        array = np.asarray(ids)
-        if array.ndim == 1 and (not array.size or (array.dtype.kind in "iu" and (array == array.astype("i4")).all())):
-            return array.tolist()
-    except (TypeError, ValueError):
-        pass
-    raise refuse(name, expected, ids)
+    array = as_ids(ids, name, expected)
+    if (array != array.astype("i4")).any():
+        raise refuse(name, expected, ids)
+    return array.tolist()
 
 
 def pack_messages(messages: Iterable[Any]) -> list[pb.Message]:
@@ -92,9 +88,10 @@ def pack_messages(messages: Iterable[Any]) -> list[pb.Message]:
 
 
 def unpack_messages(messages: Iterable[pb.Message]) -> list[dict[str, Any]]:
+    reader = JsonReader()
     return [
         {key: getattr(message, key) for key in ("role", "content") if message.HasField(key)}
-        | (unpack_json(message.extra_json, f"messages[{index}].extra_json") or {})
+        | (unpack_json(message.extra_json, f"messages[{index}].extra_json", reader) or {})
         for index, message in enumerate(messages)
     ]
 
@@ -107,8 +104,8 @@ def pack_json(values: Any, name: str) -> str:
         raise refuse(name, "a mapping of values that JSON can hold", values) from None
 
 
-def unpack_json(text: str, name: str) -> dict[str, Any] | None:
-    return parse_object(text, name, param=name) if text else None
+def unpack_json(text: str, name: str, reader: JsonReader | None = None) -> dict[str, Any] | None:
+    return (reader or JsonReader()).object(text, name, param=name) if text else None
 
 
 def pack_output(output: Chunk | Completion, request_id: str) -> pb.GenerateResponse:

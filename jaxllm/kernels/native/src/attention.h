@@ -97,6 +97,11 @@ struct PagedAttention : Attention {
     }
   }
 
+  bool fits(const float* head) const {
+    return all_within(head, head_dim, sizeof(Stored) == 2 ? 65504.f : __FLT_MAX__);
+  }
+
+  // What does not fit is stored as a NaN key with a zero value: see `_store` in xla.py.
   void store_token(int token) const {
     int sequence = 0;
     while (starts[sequence + 1] <= token) ++sequence;
@@ -107,8 +112,12 @@ struct PagedAttention : Attention {
       float key[kMaxHeadDim + kLanes];
       Stored narrowed[kMaxHeadDim];
       narrow(v + from, narrowed);
-      __builtin_memcpy(to + slot * size, narrowed, size * sizeof(Stored));
       rotate(k + from, token, key);
+      if (!fits(key) || !fits(v + from)) {
+        key[0] = __builtin_nanf("");
+        __builtin_memset(narrowed, 0, sizeof narrowed);
+      }
+      __builtin_memcpy(to + slot * size, narrowed, size * sizeof(Stored));
       narrow(key, narrowed);
       for (int i = 0; i < size; ++i) to[(size + i) * kPage + slot] = narrowed[i];
     }

@@ -163,6 +163,7 @@ struct SampleJob : Sampling {
       all.fill(raw, vocab);
       all.score(out[index], min(row.logprobs, kMaxLogprobs), vocab);
     }
+    if (!all_within(raw, vocab, __FLT_MAX__)) out[index].logprob = __builtin_nanf("");
   }
 };
 

@@ -88,6 +88,13 @@ INLINE T reduce(Vector<T, N> x) {
   }
 }
 
+// Whether no float is larger in size than `limit`. They are compared as integers, by which a NaN is the largest.
+INLINE bool all_within(const float* from, int count, float limit) {
+  Ints largest{};
+  for (int i = 0; i < count; i += kLanes) largest = max(largest, Ints(abs(load_some(from + i, count - i))));
+  return reduce<kMax, int32_t>(largest) <= load<int32_t>(&limit);
+}
+
 constexpr float kRounder = 0x1.8p23f;  // adding this leaves the nearest integer in a float's low bits
 
 INLINE Ints round_to_ints(Floats x) { return Ints(x + kRounder) - Ints(splat(kRounder)); }

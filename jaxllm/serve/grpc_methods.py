@@ -1,0 +1,84 @@
+"""What each RPC of jaxllm.v1.Inference does."""
+
+from collections.abc import AsyncGenerator
+from functools import partial
+
+from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.api.rpc import wire
+from jaxllm.api.rpc.outcomes import TooLarge
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.generation import Generation
+from jaxllm.engine.intake import MAX_CHARS_PER_TOKEN, SCORING, Intake
+from jaxllm.engine.outputs import Chunk, Completion, to_score
+from jaxllm.serve import grpc_passes
+from jaxllm.serve.call import Call, is_long
+from jaxllm.serve.resources import weigh
+from jaxllm.serve.service import Service
+
+MAX_TOKENIZE_BYTES = 2**20  # unless the context is longer; tokenizing takes 160 times as much memory
+
+
+class Inference:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.Session = grpc_passes.Sessions().run
+
+    async def Generate(self, call: Call, request: pb.GenerateRequest) -> pb.GenerateResponse:
+        (completion,) = await call.completions(await _take(call, request))
+        return await _pack(call, completion)
+
+    async def GenerateStream(self, call: Call, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
+        async for _, chunk in call.chunks(await _take(call, request)):
+            yield await _pack(call, chunk)
+
+    async def Score(self, call: Call, request: pb.ScoreRequest) -> pb.ScoreResponse:
+        (completion,) = await call.completions(await _take(call, request))
+        return await call.work(lambda: pb.ScoreResponse(request_id=call.id, **vars(to_score(completion))))
+
+    async def Tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        return await call.work(partial(_tokenize, call.engine.intake, request), chat=bool(request.messages))
+
+    async def Detokenize(self, call: Call, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        intake = call.engine.intake
+        return await call.work(lambda: pb.DetokenizeResponse(text=intake.detokenize(list(request.token_ids))))
+
+    Forward = staticmethod(grpc_passes.forward)
+    Backward = staticmethod(grpc_passes.backward)
+
+    async def Status(self, call: Call, request: pb.StatusRequest) -> pb.StatusResponse:
+        return pb.StatusResponse(**self._service.status())
+
+
+async def _take(call: Call, request: pb.GenerateRequest | pb.ScoreRequest) -> list[Generation]:
+    intake = call.engine.intake
+    generations, size = await call.work(lambda: weigh([_generation(intake, request)]), chat=bool(request.messages))
+    await call.hold(size)
+    return generations
+
+
+def _generation(intake: Intake, request: pb.GenerateRequest | pb.ScoreRequest) -> Generation:
+    if request.token_ids:
+        intake.check_length(len(request.token_ids), "prompt")
+    if isinstance(request, pb.ScoreRequest):
+        return intake.generation(wire.unpack_prompt(request), SCORING)
+    sampling = wire.unpack_sampling(request.sampling)
+    template_kwargs = wire.unpack_json(request.template_kwargs_json, "template_kwargs_json")
+    return intake.generation(wire.unpack_prompt(request), sampling, template_kwargs)
+
+
+async def _pack(call: Call, output: Chunk | Completion) -> pb.GenerateResponse:
+    pack = partial(wire.pack_output, output, call.id)
+    return await call.work(pack) if is_long(output) else pack()
+
+
+def _tokenize(intake: Intake, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+    if request.messages and request.HasField("text"):
+        raise InvalidArgument("the request has text and messages; give one of them", param="messages")
+    limit = max(MAX_TOKENIZE_BYTES, MAX_CHARS_PER_TOKEN * intake.max_context)
+    name = "messages" if request.messages else "text"
+    if (size := request.ByteSize()) > limit:
+        raise TooLarge(f"{name} has {size} bytes, and Tokenize takes {limit}; send less at a time", param=name)
+    special = request.add_special_tokens or not request.HasField("add_special_tokens")
+    return pb.TokenizeResponse(
+        token_ids=intake.tokenize(wire.unpack_messages(request.messages) or request.text, special)
+    )

@@ -1,0 +1,115 @@
+"""Checks OpenAI-style messages, and puts them in the form that chat templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllm.base.declare import refuse
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.request_json import JsonReader
+
+MAX_MESSAGES = 20_000
+ROLES = ("system", "developer", "user", "assistant", "tool")
+# Other servers act on these. They are refused, unless the template reads them.
+_MEANINGFUL = ("function_call", "audio", "images", "prefix")
+
+
+class _Null(str):
+    """The content of a message that has only tool calls.
+
+    Some templates look for the calls only where `content is none`. Others print or join the content whatever it is,
+    and would write "None" or fail. This is none to a test, and an empty text to all else.
+    """
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or str.__eq__(self, other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+NULL = _Null()
+
+
+class Arguments(dict[str, Any]):
+    """A tool call's arguments that came as JSON text. Templates expect either that text or an object: this is both."""
+
+    def __init__(self, values: dict[str, Any], text: str) -> None:
+        super().__init__(values)
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __add__(self, other: str) -> str:
+        return self._text + other
+
+    def __radd__(self, other: str) -> str:
+        return other + self._text
+
+
+def read_messages(messages: Any, source: str, two_faced: bool) -> list[dict[str, Any]]:
+    """A copy for the template `source`. With `two_faced`, it has NULL and Arguments in place of "" and a dict."""
+    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
+        raise refuse("messages", f"a list of at least one message, and at most {MAX_MESSAGES}", messages)
+    checked = [_check_message(message, f"messages[{i}]", source) for i, message in enumerate(messages)]
+    copied, reader = json_copy(checked, "messages"), JsonReader()
+    for message in copied:
+        if message["content"] is None:
+            message["content"] = NULL if two_faced else ""
+        for call in message.get("tool_calls", ()):
+            if isinstance(function := call.get("function"), dict) and isinstance(function.get("arguments"), str):
+                function["arguments"] = _parse_arguments(function["arguments"], reader, two_faced)
+    return copied
+
+
+def json_copy(value: Any, name: str, max_chars: int | None = None) -> Any:
+    """A copy in JSON's types. A template comes with the model, and must not reach the methods of a caller's objects."""
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(
+            f"{name} must hold only strings, numbers, lists and dicts ({error})", param=name
+        ) from None
+    if max_chars and len(text) > max_chars:
+        raise InvalidArgument(f"{name} has {len(text)} characters as JSON; the limit is {max_chars}", param=name)
+    return JsonReader().value(text, name, name)
+
+
+def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise refuse(name, "an object with a role and content", message)
+    role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
+    known_to_template = isinstance(role, str) and role and (f"'{role}'" in source or f'"{role}"' in source)
+    if role not in ROLES and not known_to_template:  # many templates would drop the message without a word
+        raise refuse(f"{name}.role", f"one of {', '.join(ROLES)}", role)
+    if role == "developer" and not known_to_template:
+        role = "system"
+    if key := next((key for key in _MEANINGFUL if message.get(key) and key not in source), None):
+        raise InvalidArgument(f"{name}.{key} is not supported here; leave it out", param=f"{name}.{key}")
+    if calls is not None and not (isinstance(calls, list | tuple) and all(isinstance(c, dict) for c in calls)):
+        raise refuse(f"{name}.tool_calls", "a list of objects", calls)
+    if isinstance(content, list | tuple):
+        content = "\n".join(_part_text(part, f"{name}.content[{i}]") for i, part in enumerate(content))
+    elif not isinstance(content, str) and not (content is None and calls):
+        raise refuse(f"{name}.content", "a string or a list of text parts", content)
+    # Templates test `'tool_calls' in message`, and clients send nulls for the fields that they do not use.
+    return {**{key: value for key, value in message.items() if value is not None}, "role": role, "content": content}
+
+
+def _part_text(part: Any, name: str) -> str:
+    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        raise refuse(name, 'only text, as {"type": "text", "text": "..."}', part)
+    return part["text"]
+
+
+def _parse_arguments(text: str, reader: JsonReader, two_faced: bool) -> Any:
+    try:
+        value = reader.value(text, "the arguments of the tool calls", "messages")
+    except InvalidArgument:
+        raise
+    except ValueError:  # a model wrote them, and may have got them wrong
+        return text
+    return Arguments(value, text) if two_faced and isinstance(value, dict) else value

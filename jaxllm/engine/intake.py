@@ -17,6 +17,7 @@ from jaxllm.engine.batch import Kind
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.sampling import Sampling
 from jaxllm.models.config import ModelConfig
+from jaxllm.text.chat import check_kwargs
 from jaxllm.text.stream import TextStream, echo_of
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -59,6 +60,8 @@ class Intake:
         if sampling.stop:
             self._tokenizer("stop", "stop strings need")
         chat, kind, biases = is_chat(prompts[0]), Kind(0, self.config.num_hidden_layers), bias_table(sampling)
+        if template_kwargs and not chat:
+            check_kwargs(template_kwargs)  # no template reads them, but their limits hold
         if chat and sampling.default_length:
             sampling = replace(sampling, max_tokens=None)
         ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens(chat))}

@@ -56,6 +56,7 @@ def send_as(x: jax.Array, wire: str, collective: Callable[[jax.Array], jax.Array
     tokens, width = x.shape
     groups = jnp.pad(x.astype(jnp.float32), ((0, 0), (0, -width % _INT8_GROUP))).reshape(tokens, -1, _INT8_GROUP)
     scales = (jnp.abs(groups).max(axis=-1) / 126).astype(jnp.bfloat16)  # 126 leaves room for the scale's rounding
+    scales = jnp.where(jnp.isfinite(groups).all(axis=-1), scales, jnp.nan)  # on a CPU, a large max skips NaN
     codes = jnp.round(groups / jnp.maximum(scales.astype(jnp.float32), 1e-30)[..., None]).astype(jnp.int8)
     packet = collective(jnp.concatenate([codes, lax.bitcast_convert_type(scales, jnp.int8)], axis=-1))
     scales = lax.bitcast_convert_type(packet[..., _INT8_GROUP:], jnp.bfloat16).astype(jnp.float32)

@@ -22,6 +22,7 @@ from jaxllm.engine.outputs import Completion
 from jaxllm.engine.sampling import SAMPLING_NAMES
 from jaxllm.serve.body import CONVERSATION_SCHEMA, UNSUPPORTED, Body
 from jaxllm.serve.jobs import Job, Results
+from jaxllm.text.chat import check_kwargs
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,8 @@ def _tasks(model: Any, job: Job, defaults: Mapping[str, Any]) -> list[Callable[[
     if any(split_prompts(one)[1] for one in prompts):
         raise InvalidArgument("prompt is nested too deeply; give a string, a list of token ids, or a list of either")
     template_kwargs = body.with_thinking(body.template_kwargs)
+    if messages is None:
+        check_kwargs(template_kwargs)  # no template reads them, but their limits hold
     method = model.generate if messages is None else partial(model.chat, template_kwargs=template_kwargs)
     chosen = samplings(len(prompts), None, {**defaults, **body.sampling_options()})
     return [partial(method, one, sampling=sampling) for one, sampling in zip(prompts, chosen, strict=True)]

@@ -12,7 +12,7 @@ from jaxllm.base.jsonfile import Settings, read_text
 from jaxllm.text.messages import json_copy, read_messages
 from jaxllm.text.sandbox import CheckLength, compile_template, run_template
 
-MAX_KWARGS_CHARS = 2**21
+MAX_KWARGS_BYTES = 2**21
 # To continue the last message, this is appended to it, and the rendered text is cut where it appears, which drops the
 # template's end of turn. If its space is gone, the template trims messages, and so the text is trimmed too.
 _CUT = "JAXLLM_CONTINUES_HERE "
@@ -33,7 +33,7 @@ class ChatTemplate:
         self, messages: Any, template_kwargs: Mapping[str, Any] | None = None, check_length: CheckLength | None = None
     ) -> str:
         """`check_length` hears how long the text is, as it grows."""
-        options = _check_kwargs({} if template_kwargs is None else template_kwargs)
+        options = check_kwargs({} if template_kwargs is None else template_kwargs)
         source = self._sources.get("tool_use") if options.get("tools") is not None else None
         source = source or self._sources.get("default")
         if not source:
@@ -43,7 +43,7 @@ class ChatTemplate:
             )
         continues = options.pop("continue_final_message", False)
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues, **self._special_tokens}
-        variables = defaults | json_copy(options, "template_kwargs", MAX_KWARGS_CHARS)
+        variables = defaults | options
         for two_faced in (True, False):  # a template may object to arguments that say they are a string
             variables["messages"] = checked = read_messages(messages, source, two_faced)
             if continues:
@@ -77,7 +77,8 @@ def _cut(text: str) -> str:
     return text if rest.startswith(" ") else text.rstrip()
 
 
-def _check_kwargs(options: Any) -> dict[str, Any]:
+def check_kwargs(options: Any) -> dict[str, Any]:
+    """A copy of a template's variables."""
     if not isinstance(options, Mapping) or not all(isinstance(key, str) for key in options):
         problem = f"template_kwargs must map variable names to values, found {reprlib.repr(options)}"
         raise InvalidArgument(problem, param="template_kwargs")
@@ -94,7 +95,7 @@ def _check_kwargs(options: Any) -> dict[str, Any]:
         raise refuse("enable_thinking", "true or false", options["enable_thinking"])
     if all(options.get(key) for key in switches):
         raise InvalidArgument(f"{' and '.join(switches)} exclude each other; set only one", param=switches[1])
-    return dict(options)
+    return json_copy(dict(options), "template_kwargs", MAX_KWARGS_BYTES)
 
 
 def find_templates(

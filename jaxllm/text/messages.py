@@ -9,9 +9,11 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.request_json import JsonReader
 
 MAX_MESSAGES = 20_000
+MAX_TOOL_CALLS = 1024  # in one message
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # Other servers act on these. They are refused, unless the template reads them.
 _MEANINGFUL = ("function_call", "audio", "images", "prefix")
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # clients send any of these; templates read the first two
 
 
 class _Null(str):
@@ -65,7 +67,7 @@ def read_messages(messages: Any, source: str, two_faced: bool) -> list[dict[str,
     return copied
 
 
-def json_copy(value: Any, name: str, max_chars: int | None = None) -> Any:
+def json_copy(value: Any, name: str, max_bytes: int | None = None) -> Any:
     """A copy in JSON's types. A template comes with the model, and must not reach the methods of a caller's objects."""
     try:
         text = json.dumps(value, ensure_ascii=False)
@@ -73,8 +75,8 @@ def json_copy(value: Any, name: str, max_chars: int | None = None) -> Any:
         raise InvalidArgument(
             f"{name} must hold only strings, numbers, lists and dicts ({error})", param=name
         ) from None
-    if max_chars and len(text) > max_chars:
-        raise InvalidArgument(f"{name} has {len(text)} characters as JSON; the limit is {max_chars}", param=name)
+    if max_bytes and (size := len(text.encode(errors="surrogatepass"))) > max_bytes:
+        raise InvalidArgument(f"{name} has {size} bytes as JSON; the limit is {max_bytes}", param=name)
     return JsonReader().value(text, name, name)
 
 
@@ -89,14 +91,18 @@ def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:
         role = "system"
     if key := next((key for key in _MEANINGFUL if message.get(key) and key not in source), None):
         raise InvalidArgument(f"{name}.{key} is not supported here; leave it out", param=f"{name}.{key}")
-    if calls is not None and not (isinstance(calls, list | tuple) and all(isinstance(c, dict) for c in calls)):
-        raise refuse(f"{name}.tool_calls", "a list of objects", calls)
+    listed = isinstance(calls, list | tuple) and len(calls) <= MAX_TOOL_CALLS
+    if calls is not None and not (listed and all(isinstance(call, dict) for call in calls)):
+        raise refuse(f"{name}.tool_calls", f"a list of at most {MAX_TOOL_CALLS} objects", calls)
     if isinstance(content, list | tuple):
         content = "\n".join(_part_text(part, f"{name}.content[{i}]") for i, part in enumerate(content))
     elif not isinstance(content, str) and not (content is None and calls):
         raise refuse(f"{name}.content", "a string or a list of text parts", content)
     # Templates test `'tool_calls' in message`, and clients send nulls for the fields that they do not use.
-    return {**{key: value for key, value in message.items() if value is not None}, "role": role, "content": content}
+    checked = {key: value for key, value in message.items() if value is not None}
+    if given := next((key for key in _REASONING if key in checked), None):
+        checked = dict.fromkeys(_REASONING[:2], checked[given]) | checked
+    return {**checked, "role": role, "content": content}
 
 
 def _part_text(part: Any, name: str) -> str:

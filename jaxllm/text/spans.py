@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from jaxllm.text.stream import Speller, Utf8Decoder
@@ -45,7 +47,14 @@ def prompt_spans(tokenizer: Tokenizer, prompt_ids: Sequence[int], text: str | No
     for index, (data, start, stop) in enumerate(zip(spellings, starts, [*starts[1:], len(text)], strict=True)):
         if data.startswith(b" ") and not text.startswith(" " * (len(data) - len(data.lstrip(b" "))), start, stop):
             spellings[index] = data[1:]  # the tokenizer put it there
-    return [Span(start, data, data) for start, data in zip(starts, spellings, strict=True)]
+    spans = []
+    for start, run in groupby(zip(starts, spellings, strict=True), key=itemgetter(0)):
+        # The tokenizer may give one place to all the bytes of several characters that it lacks.
+        pieces, characters = [data for _, data in run], _Characters(start)
+        stop = starts[after] if (after := len(spans) + len(pieces)) < len(starts) else len(text)
+        exact = b"".join(pieces) == text[start:stop].encode()
+        spans += [Span(characters.place(data)[0] if exact else start, data, data) for data in pieces]
+    return spans
 
 
 class OutputSpans:

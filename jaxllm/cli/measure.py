@@ -14,7 +14,7 @@ from jaxllm.base.declare import check_fields, integer, option
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import usable_cores
 from jaxllm.base.mesh_shape import TENSOR, MeshShape
-from jaxllm.base.options import Options
+from jaxllm.base.options import Options, public_name
 from jaxllm.base.progress import progress
 from jaxllm.planning.capacity import plan_model, shares
 
@@ -68,7 +68,7 @@ def measure(llm: LLM, options: Options, work: Workload) -> dict[str, Any]:
     config, held = replace(llm.config, tie_word_embeddings=True), replace(options, quantize=runner.description.quantize)
     read = shares(config, held, plan_model(config, MeshShape(1, 1)), runner.description.platform)[0].weights
     return {
-        "model": options.model,
+        "model": public_name(options.model),
         **{name: getattr(runner.description, name) for name in ("mesh", "platform", "kernels", "quantize")},
         "workload": vars(work),
         "prefill_tokens_per_second": prefill,

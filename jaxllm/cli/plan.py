@@ -10,7 +10,7 @@ import click
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import parse_mesh
-from jaxllm.base.options import Options
+from jaxllm.base.options import Options, public_name
 from jaxllm.base.sizes import format_size, parse_size
 from jaxllm.cli.flags import flags, model_options
 from jaxllm.planning.capacity import USABLE, Device, Placement, choose_mesh, place, possible_shapes
@@ -70,7 +70,7 @@ def command(
         held = options.quantize or float_format(config, options).name
         if held == "bfloat16" and not config.dtype:
             held = "16-bit weights assumed: its config names no dtype"
-        click.echo(f"Model:   {options.model} ({config.num_hidden_layers} layers, {held})")
+        click.echo(f"Model:   {public_name(options.model)} ({config.num_hidden_layers} layers, {held})")
         click.echo(f"Devices: {len(devices)} x {platform}, {per_host} to a host (--platform, --devices-per-host)")
         click.echo(f"Figures are for each device, and leave {1 - USABLE:.0%} of its memory to the runtime.\n")
         _print_table([row for placement in placements.values() for row in _rows(placement, devices)])

@@ -17,9 +17,12 @@ log = logging.getLogger(__name__)
 # Settings that change the result, each with the one value that is implemented.
 _FIXED = {
     "add_cross_attention": False,
+    "attention_chunk_size": None,
+    "configuration_files": [],
     "dual_chunk_attention_config": {},
     "is_causal": True,
     "is_encoder_decoder": False,
+    "kv_sharing_modes": None,
     "per_layer_config": {},
     "pruned_heads": {},
     "rope_interleaved": False,

@@ -68,7 +68,7 @@ def _yarn(scaling: Settings, periods: np.ndarray, theta: float, factor: float, o
         return pairs * math.log(original / (2 * math.pi * turns)) / math.log(theta)
 
     first, last = pair_that_makes(scaling.number("beta_fast", 32)), pair_that_makes(scaling.number("beta_slow", 1))
-    if scaling.flag("truncate", True):
+    if scaling.flag("truncate", "truncate" not in scaling.values):  # to transformers, a null is false
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - np.clip((np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001), 0, 1)

@@ -1,5 +1,7 @@
 """Readers for the settings of config.json that many architectures have. Each checks what it reads."""
 
+import json
+
 from jaxllm.base.jsonfile import Settings
 
 MAX_LAYERS = 4096
@@ -24,7 +26,7 @@ def spelling(settings: Settings, *keys: str) -> str:
 def require(settings: Settings, key: str, value: object) -> None:
     """Refuse a setting that changes the result, unless it is absent or has the one value that is implemented."""
     if settings.has(key) and settings.values[key] != value:
-        raise settings.wrong(key, f"{str(value).lower()} (nothing else is implemented)")
+        raise settings.wrong(key, f"{json.dumps(value)} (nothing else is implemented)")
 
 
 def read_activation(settings: Settings, key: str, default: str) -> str:

@@ -1,7 +1,8 @@
 """What the hosts of a mesh must have in common. Paths may differ, so a model is known by what is in it.
 
 A hub's commit and a URL's manifest stand for all of a model's weights, at no cost. Other files carry no such digest, so
-each host takes checksums of whole tensors: only of those that it has already, and only as many as take about a second.
+each host takes checksums, only of tensors that it has already: of as many whole ones as are quick to read, and of a row
+of each other one at the model's ends. A difference stops the mesh. Agreement proves nothing, and changes no result.
 """
 
 import dataclasses
@@ -9,6 +10,7 @@ import hashlib
 import math
 import re
 import zlib
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from itertools import accumulate
 
@@ -17,9 +19,10 @@ import numpy as np
 from jaxllm.base.version import VERSION
 from jaxllm.runner.opening import OpenedModel
 from jaxllm.weights.adapter import AdaptedTensors
+from jaxllm.weights.source import Slice
 from jaxllm.weights.tensors import SavedTensors, Tensors, bands
 
-MAX_COMPARED = 1 << 29  # weights
+MAX_COMPARED = 1 << 26  # weights
 
 _LOCAL = {"model", "revision", "tokenizer", "chat_template", "adapter", "threads"}
 
@@ -39,7 +42,7 @@ def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
         "the model's commit on the hub": folder.commit,
         "the checkpoint at the model's URL": folder.manifest_digest,
         "whether the model's weights have a head of their own": str(not saved.model.config.tie_word_embeddings),
-        **{f"the model's weights in {name}": _checksum(saved, name) for name in _compared(saved)},
+        **{f"the model's weights in {name}": _checksum(saved, name, parts) for name, parts in _compared(saved)},
     }
 
 
@@ -48,8 +51,8 @@ def _brief(value: object) -> str:
     return text if len(text) <= 40 else f"checksum {hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
-def _compared(tensors: Tensors) -> list[str]:
-    """The smallest tensors first, and of one size those nearest to the model's ends. Every host picks the same."""
+def _compared(tensors: Tensors) -> Iterator[tuple[str, Iterable[Slice]]]:
+    """Whole are the smallest tensors, and of one size those nearest to the ends. Every host picks the same."""
     last = tensors.model.config.num_hidden_layers - 1
 
     def depth(name: str) -> int:
@@ -58,14 +61,18 @@ def _compared(tensors: Tensors) -> list[str]:
 
     order = sorted((math.prod(tensor.shape), depth(name), name) for name, tensor in tensors.declared.items())
     totals = accumulate(size for size, _, _ in order)
-    return sorted(name for (_, _, name), total in zip(order, totals, strict=True) if total <= MAX_COMPARED)
+    for (_, inward, name), total in zip(order, totals, strict=True):
+        shape = tensors.declared[name].shape
+        if total <= MAX_COMPARED:
+            yield name, bands(name, shape)
+        elif not inward:
+            yield name, [Slice(name, range(shape[0])[-1:])]
 
 
-def _checksum(tensors: SavedTensors, name: str) -> str | None:
-    tensor = tensors.declared[name]
-    if not tensors.source.at_hand(tensor.saved_name):
+def _checksum(tensors: SavedTensors, name: str, parts: Iterable[Slice]) -> str | None:
+    if not tensors.source.at_hand(tensors.declared[name].saved_name):
         return None
     format, checksum = tensors.format(name), 0
-    for band in bands(name, tensor.shape):
-        checksum = zlib.crc32(np.ascontiguousarray(tensors.read(band, format)).view(np.uint8).data, checksum)
+    for part in parts:
+        checksum = zlib.crc32(np.ascontiguousarray(tensors.read(part, format)).view(np.uint8).data, checksum)
     return f"{format.name} with checksum {checksum:08x}"

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.generation_defaults import warn_of_generation_defaults
 from jaxllm.models.hf_config import read_config
+from jaxllm.text.adapter_tokenizer import load_adapted_tokenizer
 from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
 from jaxllm.weights.adapter import AdaptedTensors
+from jaxllm.weights.adapter_config import open_adapter
 from jaxllm.weights.locate import open_source
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import SavedTensors, Tensors
@@ -28,6 +31,7 @@ def open_model(options: Options, source: Source | None = None) -> OpenedModel:
             f"quantize is {options.quantize!r}, but {source.name} was converted to {source.quantize}; "
             "leave quantize out, or convert the original model again"
         )
+    warn_of_generation_defaults(source.file)
     return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, read_config(source.file))
 
 
@@ -39,6 +43,8 @@ def open_tensors(opened: OpenedModel) -> Tensors:
 
 def open_tokenizer(opened: OpenedModel) -> Tokenizer | None:
     options = opened.options
+    if options.tokenizer is None and options.adapter:
+        return load_adapted_tokenizer(opened.source.file, open_adapter(options.adapter).file, options.chat_template)
     if options.tokenizer is None:
         return load_tokenizer(opened.source.file, options.chat_template)
     source = open_source(options.tokenizer)

@@ -141,8 +141,15 @@ def _keep_spaces_in_offsets(processor: Any) -> None:
             one.trim_offsets = False
 
 
-def load_tokenizer(file: Callable[[str], Path | None], chat_template: str | None = None) -> Tokenizer | None:
-    """None if the model has no tokenizer files. `chat_template` is a template's text or path."""
+def load_tokenizer(
+    file: Callable[[str], Path | None],
+    chat_template: str | None = None,
+    template_file: Callable[[str], Path | None] | None = None,
+) -> Tokenizer | None:
+    """None if the model has no tokenizer files. `chat_template` is a template's text or path.
+
+    `template_file` finds the stored templates, if they are in another folder.
+    """
     config = Settings.read(file("tokenizer_config.json"))
     loaded = read_backend(file, config)
     if loaded is None:
@@ -150,6 +157,8 @@ def load_tokenizer(file: Callable[[str], Path | None], chat_template: str | None
             raise InvalidArgument("chat_template needs a tokenizer, and the model has none; name one with --tokenizer")
         return None
     backend, special_tokens = loaded
+    if template_file:
+        file, config = template_file, Settings.read(template_file("tokenizer_config.json"))
     template = ChatTemplate(*find_templates(file, config, chat_template), special_tokens)
     ends = (special_tokens.get(name) for name in ("bos_token", "eos_token"))
     return Tokenizer(backend, template, *(backend.token_to_id(token) if token else None for token in ends))

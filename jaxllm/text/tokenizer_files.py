@@ -22,11 +22,18 @@ DEFAULT_TOKENS = {
     "GPT2": dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>"),
     "Qwen2": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
 }
+# Settings of tokenizer_config.json that change the ids or the text.
+UNIMPLEMENTED = (
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+    "fast_tokenizer_files",
+    "sanitize_control_tokens",
+)
 
 
 def read_backend(file: Callable[[str], Path | None], config: Settings) -> tuple[Tokenizer, dict[str, str]] | None:
     """The pipeline and its special tokens by name, such as bos_token. `config` is tokenizer_config.json."""
-    family = _family(config, Settings.read(file("config.json")))
+    model = Settings.read(file("config.json"))
+    family = _family(config, model)
     complete = file("tokenizer.json")
     if complete:
         backend = _from_json(complete, config, family)
@@ -50,11 +57,34 @@ def read_backend(file: Callable[[str], Path | None], config: Settings) -> tuple[
     named = add_tokens(backend, file, config, DEFAULT_TOKENS.get(family, {}), check_ids=not complete)
     if not complete:  # tokenizer.json says for itself what goes around a text
         backend.post_processor = _surround(backend, config, named, bos=family == "Llama")
-    elif "bos_token" in named:
-        adds = backend.encode("").tokens[:1] == [named["bos_token"]]
-        if config.flag("add_bos_token", adds) != adds:
-            log.warning("%s adds %s BOS token, which overrides add_bos_token", complete, "a" if adds else "no")
+    else:
+        _warn_of_overrides(complete, backend, config, named)
+    _check_unimplemented(backend, config, mistral=model.text("model_type", "") == "mistral")
     return backend, named
+
+
+def _warn_of_overrides(path: Path, backend: Tokenizer, config: Settings, named: dict[str, str]) -> None:
+    around = backend.encode("").tokens
+    for name, found in (("bos_token", around[:1]), ("eos_token", around[-1:])):
+        adds = found == [named.get(name)]
+        ambiguous = adds and name == "eos_token" and around == [named.get("bos_token")]  # OPT's BOS is its EOS
+        if name in named and not ambiguous and config.flag(f"add_{name}", adds) != adds:
+            log.warning(
+                "%s adds %s %s token, which overrides add_%s", path, "a" if adds else "no", name[:3].upper(), name
+            )
+
+
+def _check_unimplemented(backend: Tokenizer, config: Settings, mistral: bool) -> None:
+    for key in UNIMPLEMENTED:
+        if config.values.get(key):
+            raise config.error(f"{key} is set, which is not implemented; remove it, or name another with --tokenizer")
+    # transformers mends only Mistral's large vocabularies, with a pattern that splits at capitals, and saves it so.
+    mends = mistral and config.values.get("fix_mistral_regex") and backend.get_vocab_size() > 100_000
+    if mends and "p{Lu}" not in backend.to_str():
+        raise config.error("fix_mistral_regex is not implemented; load the tokenizer with transformers, and save it")
+    # Old versions wrote this one by default, and transformers itself no longer applies it to BPE.
+    if config.values.get("clean_up_tokenization_spaces") and not isinstance(backend.model, models.BPE):
+        log.warning("%s sets clean_up_tokenization_spaces, but jaxllm keeps spaces before punctuation", config.origin)
 
 
 def _family(config: Settings, model: Settings) -> str:
@@ -62,7 +92,8 @@ def _family(config: Settings, model: Settings) -> str:
     model_type = model.text("model_type", "")
     if model_type == "mistral":  # its files say LlamaTokenizer, but are taken as they are
         return ""
-    name = config.text("tokenizer_class", {"qwen2": "Qwen2", "qwen3": "Qwen2"}.get(model_type, ""))
+    usual = {"qwen2": "Qwen2", "qwen3": "Qwen2", "gpt2": "GPT2", "opt": "GPT2"}
+    name = config.text("tokenizer_class", usual.get(model_type, ""))
     return name.removesuffix("Fast").removesuffix("Tokenizer").replace("LLaMA", "Llama")
 
 
@@ -92,6 +123,11 @@ def _from_json(path: Path, config: Settings, family: str) -> Tokenizer:
     if family == "Llama" and _only_marks_spaces(backend):
         backend.normalizer = None
         _mark_spaces(backend, config.flag("add_prefix_space", True), config.flag("legacy", False))
+    elif family in ("GPT2", "Qwen2"):
+        rules = backend.pre_tokenizer
+        for rule in rules if isinstance(rules, pre_tokenizers.Sequence) else [rules]:
+            if isinstance(rule, pre_tokenizers.ByteLevel):
+                rule.add_prefix_space = config.flag("add_prefix_space", rule.add_prefix_space)
     return backend
 
 

@@ -1,8 +1,6 @@
 """A PEFT LoRA adapter, merged into a model's tensors as the loader reads them."""
 
 import hashlib
-import math
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,33 +9,25 @@ from functools import cached_property
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.jsonfile import Settings
 from jaxllm.kernels.formats import FLOAT32, Format
 from jaxllm.models.registry import build_model
-from jaxllm.weights.locate import open_folder
+from jaxllm.weights.adapter_config import MERGE, AdapterConfig, open_adapter
 from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Slice
 from jaxllm.weights.tensors import DeclaredTensor, SavedTensors, Tensors, declared_tensors
 
-CONFIG = "adapter_config.json"
 _NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.base_layer)?\.(?P<part>weight|bias"
     r"|lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?)"
 )
-# Settings under which an adapter is more than a low-rank change to the original weights.
-_UNSUPPORTED = (
-    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication"),
-    *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
-)
-_CHANGES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")  # values of init_lora_weights
-_MERGE = "merge it with peft's merge_and_unload(), and load the result as the model"
 
 
 @dataclass
 class _Change:
     """What the adapter does to one tensor. The strings are names in the adapter's file."""
 
-    scale: float = 1.0
+    module: str  # the layer, as the adapter's file names it
+    scale: float
     whole: str | None = None  # takes the tensor's place
     a: str | None = None  # [rank, columns]
     b: str | None = None  # [rows, rank], or [rows] for a bias
@@ -60,19 +50,13 @@ class _AdapterFile(Pretrained):
 class AdaptedTensors(Tensors):
     """`model` may differ from the base's: an adapter that changes the embedding or the head unties the two."""
 
-    def __init__(self, adapter: str | os.PathLike, base: SavedTensors) -> None:
-        try:
-            folder = open_folder(adapter)
-            settings = Settings.read(folder.file(CONFIG))
-        except InvalidArgument as error:
-            raise InvalidArgument(f"cannot open the adapter: {error}") from None
-        if not settings.origin:
-            raise InvalidArgument(f"adapter {folder.name} has no {CONFIG}; give a folder from peft's save_pretrained()")
-        _check_kind(settings)
+    def __init__(self, adapter: str, base: SavedTensors) -> None:
+        folder = open_adapter(adapter)
+        config = AdapterConfig(folder)
         embedding, head = base.model.vocabulary.embedding_name, base.model.vocabulary.head_name
         self.base, self._file = base, _AdapterFile(folder)
         self._origins = {head: embedding} | {name: name for name in base.declared}  # what each tensor starts from
-        self._changes = self._read_changes(settings)
+        self._changes = self._read_changes(config)
         tied = head not in base.declared and self._changes.keys().isdisjoint((embedding, head))
         self.model = build_model(replace(base.model.config, tie_word_embeddings=tied))
         self.declared = declared_tensors(self.model)
@@ -113,7 +97,7 @@ class AdaptedTensors(Tensors):
             raise InvalidArgument(f"adapter {file.name} puts NaN or infinity in {part.name}; train it again")
         return format.encode(values)
 
-    def _read_changes(self, settings: Settings) -> dict[str, _Change]:
+    def _read_changes(self, config: AdapterConfig) -> dict[str, _Change]:
         base, file, changes = self.base, self._file, dict[str, _Change]()
         for name in file.names():
             match = _NAME.fullmatch(name)
@@ -124,11 +108,16 @@ class AdaptedTensors(Tensors):
                     f"adapter {file.name} has the tensor {name}, which matches nothing in {base.source.name}; "
                     "check that it is a LoRA adapter for this model"
                 )
-            _note(changes.setdefault(target, _Change()), name, part, _scale(settings, module))
+            _note(changes.setdefault(target, _Change(module, config.scale(module))), name, part)
         if not changes:
             raise InvalidArgument(f"adapter {file.name} holds no tensors; save it again")
         for target, change in changes.items():
             _check_shapes(file, change, target, base.declared[self._origins[target]])
+            if change.a:
+                is_head = target == base.model.vocabulary.head_name
+                config.check_factors(change.module, file.info(change.a).shape[0], bool(change.magnitude), is_head)
+            elif change.b:
+                config.check_bias(change.module)
         return changes
 
     def _in_base(self, part: Slice) -> Slice:
@@ -138,33 +127,7 @@ class AdaptedTensors(Tensors):
         return Slice(self._origins[part.name], part.rows, columns)
 
 
-def _check_kind(settings: Settings) -> None:
-    if settings.text("peft_type").upper() != "LORA":
-        raise settings.error(f"peft_type is {settings.text('peft_type')!r}, and only LORA is supported; {_MERGE}")
-    for key in _UNSUPPORTED:
-        if settings.values.get(key):
-            raise settings.error(f"{key} is set, which is not supported; {_MERGE}")
-    if (start := str(settings.values.get("init_lora_weights"))).lower().startswith(_CHANGES_BASE):
-        raise settings.error(f"init_lora_weights is {start!r}, which changes the original weights too; {_MERGE}")
-
-
-def _scale(settings: Settings, module: str) -> float:
-    def setting(key: str, exceptions: str) -> float:
-        patterns = settings.section(exceptions)
-        for pattern in patterns.values:
-            try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    return patterns.number(pattern)
-            except re.error as error:
-                raise patterns.error(f"{pattern!r} is not a regular expression ({error})") from None
-        return settings.number(key, 8)
-
-    rank = setting("r", "rank_pattern")
-    return setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if settings.flag("use_rslora", False) else rank)
-
-
-def _note(change: _Change, name: str, part: str, scale: float) -> None:
-    change.scale = scale
+def _note(change: _Change, name: str, part: str) -> None:
     change.transposed |= part.startswith("lora_embedding")
     if part in ("weight", "bias"):
         change.whole = name
@@ -191,10 +154,10 @@ def _check_shapes(file: _AdapterFile, change: _Change, target: str, tensor: Decl
         if name and (found := file.info(name).shape) != expected:
             raise InvalidArgument(
                 f"adapter {file.name}: {name} has the shape {list(found)}, but this model needs {list(expected)}; "
-                "check that the adapter was trained on this model"
+                f"check that the adapter was trained on this model. If it resized the vocabulary, {MERGE}"
             )
     if change.magnitude and change.transposed:
-        raise InvalidArgument(f"adapter {file.name} has DoRA on an embedding, which is not supported; {_MERGE}")
+        raise InvalidArgument(f"adapter {file.name} has DoRA on an embedding, which is not supported; {MERGE}")
 
 
 def _slice(indices: range | None) -> slice:

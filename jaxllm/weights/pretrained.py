@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.jsonfile import read_json
+from jaxllm.base.jsonfile import Settings, read_json
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.headers import FLOAT_FORMATS, Entry, gguf_error, safetensors_entries, torch_bytes, torch_entries
 from jaxllm.weights.source import Slice, TensorInfo
@@ -124,6 +124,12 @@ class Pretrained:
     def _files(self) -> dict[str, str]:
         """The file of each tensor."""
         first = next((file for file in WEIGHT_FILES if self.folder.size(file) is not None), None)
+        config = Settings.read(self.folder.file("config.json"))
+        if config.has("transformers_weights") and config.values["transformers_weights"] != first:
+            raise config.error(
+                "transformers_weights names a file of weights that jaxllm would not read; "
+                f"rename that file to {WEIGHT_FILES[0]} or {WEIGHT_FILES[1]}, and remove the setting"
+            )
         if first is None:
             raise self._no_weights()
         files = self._index(first) if first.endswith(".json") else dict.fromkeys(self._header(first), first)

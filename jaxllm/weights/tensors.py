@@ -155,6 +155,7 @@ def _equal(source: Source, first: str, second: str) -> bool:
     shape = source.info(first).shape
     if shape != source.info(second).shape or len(shape) != 2 or 0 in shape:
         return False
+    source.fetch([Slice(name, range(shape[0])) for name in (first, second)])
     for band in bands(first, shape):
         one, other = source.read(band), source.read(replace(band, name=second))
         if one.dtype == other.dtype:  # NumPy compares bytes much faster than 16-bit floats

@@ -68,6 +68,7 @@ def test_defaults_match_transformers_and_survive_its_saving(read, oracle, config
         {"rope_scaling": YARN, "rope_theta": 1e6},
         {"rope_scaling": {"type": "yarn", "factor": 2.0}, "max_position_embeddings": 64},
         {"rope_scaling": YARN | {"factor": None}},
+        {"rope_scaling": YARN | {"truncate": None, "beta_fast": None, "attention_factor": None}},
         {"rope_scaling": YARN | {"beta_fast": 16, "beta_slow": 2, "truncate": False, "attention_factor": 1.5}},
         {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     ],

@@ -58,6 +58,7 @@ def lora(a=(2, 72), b=(72, 2), module=Q, value=1.0):
         ({"peft_type": "IA3"}, lora(), "only LORA"),
         ({"init_lora_weights": "pissa"}, lora(), "changes the original weights"),
         ({"r": 0}, lora(), r"\br\b"),
+        ({"r": 4}, lora(), "r and rank_pattern give .*q_proj the rank 4, but its tensors have 2"),
         ({}, lora(a=(2, 64)), r"\[2, 64\], but this model needs \[2, 72\]"),
         ({}, lora(b=None), "lacks lora_A or lora_B"),
         ({}, lora(module=Q.replace("0", "9")), "matches nothing"),

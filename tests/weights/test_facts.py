@@ -11,6 +11,7 @@ from jaxllm.runner.opening import open_model, open_tensors
 from jaxllm.weights import tensors as tensors_module
 from jaxllm.weights.convert import convert
 from jaxllm.weights.locate import open_source
+from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Slice
 from tests import tiny
 from tests.weights.file_server import COMMIT, REPO
@@ -26,6 +27,17 @@ def facts_of(model, **options):
 def differences(one, other):
     assert list(one) == list(other)
     return [name for name in one if None not in (one[name], other[name]) and one[name] != other[name]]
+
+
+def values_read(monkeypatch):
+    sizes, read = [], Pretrained.read
+
+    def counted(source, part):
+        sizes.append((values := read(source, part)).size)
+        return values
+
+    monkeypatch.setattr(Pretrained, "read", counted)
+    return sizes
 
 
 def tuned(model, folder, name):
@@ -64,7 +76,16 @@ def test_remote_models_are_told_apart_with_no_weight_downloaded(tiny_llama, tmp_
     assert len(differences(facts_of(REPO), facts_of(tmp_path / "tuned"))) == 1
 
 
-def test_a_large_model_is_compared_by_its_smallest_and_outermost_tensors(tiny_llama, monkeypatch):
-    monkeypatch.setattr(facts, "MAX_COMPARED", 9 * 72 + 4 * 24 * 72)
-    matrices = [name.split()[-1] for name in facts_of(tiny_llama) if "_proj" in name]
-    assert matrices == [f"layers.{layer}.self_attn.{kind}_proj.weight" for layer in (0, 3) for kind in "kv"]
+def test_a_large_model_costs_its_smallest_tensors_and_a_row_of_the_outermost(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(facts, "MAX_COMPARED", 9 * 72 + 4 * 24 * 72)  # the norms, and four of the eight K and V
+    other = facts_of(tuned(tiny_llama, tmp_path / "tuned", "model.layers.3.mlp.down_proj.weight"))
+    sizes = values_read(monkeypatch)
+    assert differences(facts_of(tiny_llama), other) == ["the model's weights in layers.3.mlp.down_proj.weight"]
+    assert sum(sizes) == facts.MAX_COMPARED + 2 * (4 * 72 + 150) + 2 * 72
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_ordinary_model_opens_with_no_weight_read(tmp_path, monkeypatch, tied):
+    sizes = values_read(monkeypatch)
+    tensors = open_tensors(open_model(Options(tiny.write_model(tmp_path, tiny.LLAMA, tie_word_embeddings=tied))))
+    assert ("lm_head.weight" in tensors.declared) != tied and not sizes

@@ -11,6 +11,7 @@ from huggingface_hub import get_session
 import jaxllm
 from jaxllm.base.options import public_name
 from jaxllm.cli.main import main
+from jaxllm.cluster.files import open_pinned
 from jaxllm.weights import url
 from jaxllm.weights.convert import convert
 from jaxllm.weights.locate import open_folder, open_source
@@ -70,7 +71,7 @@ def spoil(server, fault):
 def test_a_signed_url(server, converted, tiny_llama, fails_discreetly, fault):
     server.folders[COMMIT] = converted
     source = open_source(signed(server))
-    assert source.file("config.json") and server.requests[-1][1].endswith(f"config.json?signature={SECRET}")
+    assert source.file("config.json") and all(path.endswith(f"?signature={SECRET}") for _, path, _ in server.requests)
     spoil(server, fault)
     with fails_discreetly():
         source.fetch(whole(source))
@@ -120,6 +121,18 @@ def test_convert_names_nothing_after_a_signature(server, converted, tmp_path, mo
             main(["convert", *arguments])
     assert SECRET not in "".join(capfd.readouterr())
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [COMMIT]
+    for path in tmp_path.rglob("*"):  # the cache is here too
+        assert SECRET not in str(path) and not (path.is_file() and BODY in path.read_bytes())
+
+
+def test_a_plan_and_a_workers_error_name_no_signature(server, converted, fails_discreetly, capfd):
+    server.folders[COMMIT] = converted
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", signed(server), "--platform", "cpu", "--memory", "8GB"])
+    printed = "".join(capfd.readouterr())
+    assert f"{server.url}/files/{COMMIT} " in printed and SECRET not in printed
+    with fails_discreetly():
+        open_pinned(signed(server), None, "the digest of another upload")
 
 
 def test_the_programs_own_requests_are_still_logged(server, caplog):

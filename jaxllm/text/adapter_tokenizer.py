@@ -1,0 +1,25 @@
+"""The tokenizer of a model with an adapter, which was trained with whatever was saved beside it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from jaxllm.base.jsonfile import Settings
+from jaxllm.text.chat import find_templates
+from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
+
+Files = Callable[[str], Path | None]
+
+# The files of a group come from one folder, or the model's old special tokens could override the adapter's new ones.
+_GROUPS = (
+    ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
+
+
+def load_adapted_tokenizer(model: Files, adapter: Files, chat_template: str | None) -> Tokenizer | None:
+    """The vocabulary, the special tokens and the templates are each the adapter's if it has them, else the model's."""
+    own = {name for group in _GROUPS if any(map(adapter, group)) for name in group}
+    has_template = any(find_templates(adapter, Settings.read(adapter("tokenizer_config.json")), None)[0].values())
+    return load_tokenizer(
+        lambda name: adapter(name) if name in own else model(name), chat_template, adapter if has_template else model
+    )

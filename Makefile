@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxllm/kernels/native/src/*)
 
-.PHONY: demo install test test-all lint reference proto
+.PHONY: demo install test test-all fuzz lint reference proto
 
 demo: install
 	$(BIN)/python examples/demo.py $(MODEL)
@@ -17,6 +17,9 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(PYTEST) $(TESTS)
+
+fuzz: $(VENV)/.installed-dev
+	$(PYTEST) --hypothesis-profile long --timeout 0 $(or $(TESTS),tests/fuzz)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -31,13 +31,13 @@ def add_tokens(
 
     if by_id:
         listing = config.section("added_tokens_decoder")
-        if wrong := [key for key in listing.values if not key.isdecimal()]:
+        if wrong := [key for key in listing.values if not key.isdecimal() or len(key) > 10]:
             raise listing.error(f"each key must be a token id, found {wrong[0]!r:.40}")
         numbered = {int(key): _token(listing, key, value) for key, value in listing.values.items()}
     else:
         listing, known = Settings.read(file("added_tokens.json")), _added(backend)
         numbered = {
-            listing.size(text, least=0): special.get(text) or AddedToken(text)
+            listing.size(text, least=0): special.get(text) or _token(listing, "a token", text)
             for text in listing.values
             if text not in known
         }

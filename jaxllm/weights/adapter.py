@@ -37,10 +37,10 @@ class _Change:
 
 class _AdapterFile(Pretrained):
     @cached_property
-    def _files(self) -> dict[str, str]:
+    def _first(self) -> str:
         for file in ("adapter_model.safetensors", "adapter_model.bin"):
             if self.folder.size(file) is not None:
-                return dict.fromkeys(self._header(file), file)
+                return file
         raise InvalidArgument(f"adapter {self.name} has no adapter_model.safetensors; save it with save_pretrained()")
 
     def whole(self, name: str) -> np.ndarray:
@@ -94,7 +94,7 @@ class AdaptedTensors(Tensors):
             values *= (file.whole(change.magnitude)[rows] / np.linalg.norm(values, axis=1))[:, None]
             values = values[:, _slice(part.columns)]
         if not np.isfinite(values).all():
-            raise InvalidArgument(f"adapter {file.name} puts NaN or infinity in {part.name}; train it again")
+            raise InvalidArgument(f"{file.names_file()} puts NaN or infinity in {part.name}; train it again")
         return format.encode(values)
 
     def _read_changes(self, config: AdapterConfig) -> dict[str, _Change]:
@@ -105,12 +105,12 @@ class AdaptedTensors(Tensors):
             target = module.removeprefix(base.model.prefix) + (".bias" if part.endswith("bias") else ".weight")
             if target not in self._origins:
                 raise InvalidArgument(
-                    f"adapter {file.name} has the tensor {name}, which matches nothing in {base.source.name}; "
+                    f"{file.names_file()} has the tensor {name}, which matches nothing in {base.source.name}; "
                     "check that it is a LoRA adapter for this model"
                 )
             _note(changes.setdefault(target, _Change(module, config.scale(module))), name, part)
         if not changes:
-            raise InvalidArgument(f"adapter {file.name} holds no tensors; save it again")
+            raise InvalidArgument(f"{file.names_file()} holds no tensors; save it again")
         for target, change in changes.items():
             _check_shapes(file, change, target, base.declared[self._origins[target]])
             if change.a:
@@ -147,17 +147,17 @@ def _check_shapes(file: _AdapterFile, change: _Change, target: str, tensor: Decl
         rank = file.info(change.a).shape[:1]
         wanted |= {change.a: (*rank, columns), change.b: (rows, *rank), change.magnitude: (rows,)}
     elif change.a or change.magnitude or (change.b and not target.endswith("bias")):
-        raise InvalidArgument(f"adapter {file.name} lacks lora_A or lora_B for {target}; save it again")
+        raise InvalidArgument(f"{file.names_file()} lacks lora_A or lora_B for {target}; save it again")
     else:
         wanted[change.b] = shape
     for name, expected in wanted.items():
         if name and (found := file.info(name).shape) != expected:
             raise InvalidArgument(
-                f"adapter {file.name}: {name} has the shape {list(found)}, but this model needs {list(expected)}; "
+                f"{file.names_file()}: {name} has the shape {list(found)}, but this model needs {list(expected)}; "
                 f"check that the adapter was trained on this model. If it resized the vocabulary, {MERGE}"
             )
     if change.magnitude and change.transposed:
-        raise InvalidArgument(f"adapter {file.name} has DoRA on an embedding, which is not supported; {MERGE}")
+        raise InvalidArgument(f"{file.names_file()} has DoRA on an embedding, which is not supported; {MERGE}")
 
 
 def _slice(indices: range | None) -> slice:

@@ -1,6 +1,7 @@
 """Reads a converted checkpoint, whose format checkpoints/README.md describes. Imports neither JAX nor orbax."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ MANIFEST = "jaxllm.json"
 UNFINISHED = ".converting"
 WEIGHTS = "weights"
 AGAIN = "copy or convert the checkpoint again"
+MAX_CHUNKS = 1 << 16  # of one tensor
+SMALL_CHUNK = 1 << 22  # values; no larger chunk may exceed its tensor, since a chunk is read whole
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class Checkpoint:
             if version != FORMAT_VERSION or self.quantize not in (None, *(format.name for format in QUANTIZED)):
                 raise ValueError(f"format_version is {version!r} and quantize is {self.quantize!r}")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InvalidArgument(f"{where} is damaged ({error!r}); {AGAIN}") from error
+            raise InvalidArgument(f"{where} is damaged ({error!r:.200}); {AGAIN}") from error
 
     def file(self, name: str) -> Path | None:
         if name not in self._files and not self.folder.local(name).exists():
@@ -96,6 +99,9 @@ class Checkpoint:
 
     def names(self) -> Collection[str]:
         return self._tensors.keys()
+
+    def names_file(self) -> str:
+        return self.folder.describe(MANIFEST)
 
     def at_hand(self, name: str) -> bool:
         whole = Slice(name, range(self._tensor(name).shape[0]))
@@ -148,5 +154,7 @@ def _parse_entry(shape: list[int], format: str, chunk: list[int]) -> ChunkedTens
     if format in FORMATS and all(type(size) is int and size > 0 for size in (*shape, *chunk)):
         tensor = ChunkedTensor(tuple(shape), FORMATS[format], tuple(chunk))
         if (len(shape), len(chunk)) == (2, 3) if tensor.format.quantized else len(chunk) == len(shape) > 0:
-            return tensor
+            count = math.prod(-(-size // step) for size, step in zip(tensor.encoded_shape, chunk, strict=True))
+            if count <= MAX_CHUNKS and math.prod(chunk) <= max(math.prod(tensor.encoded_shape), SMALL_CHUNK):
+                return tensor
     raise ValueError(f"a tensor has format {format}, shape {shape} and chunk {chunk}")

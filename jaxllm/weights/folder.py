@@ -38,12 +38,15 @@ class Folder:
     def size(self, file: str) -> int | None:
         """The size in bytes, or None if the model has no such file."""
         path = self.local(file)
-        if path.is_symlink() and not path.exists():
-            raise InvalidArgument(
-                f"{self.describe(file)} is a link to {os.readlink(path)}, which is missing; "
-                "download the model again, or copy it with its links followed (cp -L)"
-            )
-        return path.stat().st_size if path.is_file() else None
+        try:
+            if path.is_symlink() and not path.exists():
+                raise InvalidArgument(
+                    f"{self.describe(file)} is a link to {os.readlink(path)}, which is missing; "
+                    "download the model again, or copy it with its links followed (cp -L)"
+                )
+            return path.stat().st_size if path.is_file() else None
+        except OSError as error:
+            raise InvalidArgument(f"cannot read {self.describe(file):.500}: {error.strerror}") from error
 
     def holds(self, file: str, span: range) -> bool:
         """Whether these bytes can be read with no download."""

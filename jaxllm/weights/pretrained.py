@@ -47,12 +47,15 @@ class Pretrained:
     def names(self) -> Collection[str]:
         return self._files.keys()
 
+    def names_file(self) -> str:
+        return self.folder.describe(self._first)
+
     def at_hand(self, name: str) -> bool:
         file = self._files[name]
         if not self.folder.holds(file, range(1)):  # not even its header
             return False
         entry = self._entry(name)[1]
-        return self.folder.holds(file, _span(entry, range(entry.shape[0])))
+        return self.folder.holds(file, _span(entry, range(math.prod(entry.shape[:1]))))
 
     def info(self, name: str) -> TensorInfo:
         file, entry = self._entry(name)
@@ -121,8 +124,8 @@ class Pretrained:
         return self._headers[file]
 
     @cached_property
-    def _files(self) -> dict[str, str]:
-        """The file of each tensor."""
+    def _first(self) -> str:
+        """The file of weights, or their index."""
         first = next((file for file in WEIGHT_FILES if self.folder.size(file) is not None), None)
         config = Settings.read(self.folder.file("config.json"))
         if config.has("transformers_weights") and config.values["transformers_weights"] != first:
@@ -132,6 +135,12 @@ class Pretrained:
             )
         if first is None:
             raise self._no_weights()
+        return first
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        """The file of each tensor."""
+        first = self._first
         files = self._index(first) if first.endswith(".json") else dict.fromkeys(self._header(first), first)
         for name, file in files.items():
             if name.endswith((".qweight", ".qzeros")):

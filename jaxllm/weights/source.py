@@ -39,6 +39,9 @@ class Source(Protocol):
     def names(self) -> Collection[str]:
         """Every stored tensor, under its Hugging Face name."""
 
+    def names_file(self) -> str:
+        """The file that lists them, for messages."""
+
     def at_hand(self, name: str) -> bool:
         """Whether all of a tensor is on this host already."""
 

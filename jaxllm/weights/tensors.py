@@ -81,13 +81,13 @@ class SavedTensors(Tensors):
         declared = declared_tensors(self.model)
         if missing := [tensor.saved_name for name, tensor in declared.items() if name not in saved]:
             raise InvalidArgument(
-                f"{source.name} lacks {_some(missing)}, which config.json implies; "
+                f"{source.names_file()} lacks {_some(missing)}, which config.json implies; "
                 "download the model again, or check that it is a complete causal language model"
             )
         if unused := [saved[name] for name in saved if name not in declared]:
             raise InvalidArgument(
-                f"{source.name} has {_some(unused)}, for which a {config.model_type} model with this config.json has "
-                "no use; check that the config belongs to the weights, or remove what is extra"
+                f"{source.names_file()} has {_some(unused)}, for which a {config.model_type} model with this "
+                "config.json has no use; check that the config belongs to the weights, or remove what is extra"
             )
         self.declared = {name: replace(tensor, saved_name=saved[name]) for name, tensor in declared.items()}
         self._in_source = {
@@ -146,7 +146,9 @@ def _without_prefix(model: "Decoder", source: Source) -> dict[str, str]:
     for full in source.names():
         name = full.removeprefix(model.prefix)
         if not is_ignored(model, name) and saved.setdefault(name, full) != full:
-            raise InvalidArgument(f"{source.name} has both {saved[name]} and {full}, for one tensor; remove one")
+            raise InvalidArgument(
+                f"{source.names_file()} has both {saved[name]} and {full}, for one tensor; remove one"
+            )
     return saved
 
 

@@ -31,8 +31,9 @@ def open_model(options: Options, source: Source | None = None) -> OpenedModel:
             f"quantize is {options.quantize!r}, but {source.name} was converted to {source.quantize}; "
             "leave quantize out, or convert the original model again"
         )
+    config = read_config(source.file)
     warn_of_generation_defaults(source.file)
-    return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, read_config(source.file))
+    return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, config)
 
 
 def open_tensors(opened: OpenedModel) -> Tensors:

@@ -108,7 +108,8 @@ class AdapterConfig:
         names = self._settings.get(key, [], (str, list), "a list of modules or a regular expression")
         if isinstance(names, str):
             return self._matches(key, names, module)
-        return any(f".{module}".endswith(f".{name}") for name in names)
+        dot = "" if key == "target_modules" else "."  # early versions of peft let a target be part of a layer's name
+        return any(f".{module}".endswith(f"{dot}{name}") for name in names)
 
     def _for_module(self, module: str, key: str, exceptions: str) -> float:
         patterns = self._settings.section(exceptions)

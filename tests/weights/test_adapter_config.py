@@ -100,7 +100,8 @@ def test_the_files_of_older_and_newer_versions(base, tmp_path, caplog):
     expected = train(base, tmp_path, **Q)
     least = Q | {"peft_type": "LORA", "r": 4, "lora_alpha": 6}
     nulls = dict.fromkeys((*USED, *REFUSED, *IDLE))
-    for settings in (least | {"enable_lora": None, "merge_weights": True}, nulls | least, least | {"a": None, "b": 16}):
+    early = least | {"enable_lora": None, "merge_weights": True, "target_modules": ["proj"]}
+    for settings in (early, nulls | least, least | {"a": None, "b": 16}):
         (tmp_path / CONFIG).write_text(json.dumps(settings))
         np.testing.assert_allclose(merged_logits(base, tmp_path), expected, atol=1e-3)
     assert len(caplog.messages) == 1 and f"{CONFIG} sets b, " in caplog.text

@@ -1,7 +1,7 @@
 """Where each token lies in a completion's text, and which of the text's bytes are its own."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
@@ -47,14 +47,21 @@ def prompt_spans(tokenizer: Tokenizer, prompt_ids: Sequence[int], text: str | No
     for index, (data, start, stop) in enumerate(zip(spellings, starts, [*starts[1:], len(text)], strict=True)):
         if data.startswith(b" ") and not text.startswith(" " * (len(data) - len(data.lstrip(b" "))), start, stop):
             spellings[index] = data[1:]  # the tokenizer put it there
-    spans = []
+    spans: list[Span] = []
     for start, run in groupby(zip(starts, spellings, strict=True), key=itemgetter(0)):
-        # The tokenizer may give one place to all the bytes of several characters that it lacks.
-        pieces, characters = [data for _, data in run], _Characters(start)
+        pieces = [data for _, data in run]
         stop = starts[after] if (after := len(spans) + len(pieces)) < len(starts) else len(text)
-        exact = b"".join(pieces) == text[start:stop].encode()
-        spans += [Span(characters.place(data)[0] if exact else start, data, data) for data in pieces]
+        spans += _spread(pieces, start, text[start:stop].encode())
     return spans
+
+
+def _spread(pieces: list[bytes], start: int, written: bytes) -> Iterator[Span]:
+    """The tokenizer gives one place to all the bytes of several characters that it lacks, and to a BOS before them."""
+    joined, characters = b"".join(pieces), _Characters(start)
+    added = len(joined) - len(written) if joined.endswith(written) else len(joined)
+    for data in pieces:
+        yield Span(characters.place(data)[0] if added <= 0 else start, data, data)
+        added -= len(data)
 
 
 class OutputSpans:

@@ -6,46 +6,12 @@ import pytest
 from jaxllm import Overloaded, Sampling, Unavailable
 from jaxllm.base.errors import Aborted
 from jaxllm.engine.calls import run_all
-from jaxllm.engine.outputs import join_chunks
 from jaxllm.engine.passes import Forward
 from jaxllm.engine.queue import MAX_OVERTAKES
 from jaxllm.engine.request import Pinned
 from jaxllm.engine.step import Output
+from tests.engine.driving import alone, ask, drain, forward, outcome, submit
 from tests.engine.paper_runner import VOCAB, digest, paper_engine
-
-
-def submit(engine, request):
-    request.results = []
-    request.sink = request.results.append
-    engine.submit([request])
-    return request
-
-
-def ask(engine, prompt, **options):
-    return submit(engine, engine.intake.generation(prompt, Sampling(**{"seed": 0, "ignore_eos": True} | options)))
-
-
-def forward(engine, ids, pinned=None):
-    return submit(engine, Forward(np.array(ids), range(2), Output.HIDDEN, pinned))
-
-
-def drain(engine, turns=20000):
-    for _ in range(turns):
-        if not engine.turn():
-            return
-    raise AssertionError("the engine never came to rest")
-
-
-def outcome(request):
-    done = join_chunks(request.results)
-    return done.token_ids, done.finish_reason, done.logprobs, done.prompt_logprobs
-
-
-def alone(prompt, max_context, **options):
-    engine = paper_engine(max_context=max_context, max_step_tokens=128, stages=2, prefix_cache=False)
-    request = ask(engine, prompt, **options)
-    drain(engine)
-    return outcome(request)
 
 
 def random_job(rng, stems, context):

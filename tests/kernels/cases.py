@@ -83,7 +83,7 @@ class Conversation:
             rotation = np.float32(np.stack([np.cos(angles), np.sin(angles)], axis=1)) if self.rope else None
             qkv = (x[owners, positions] for x in (self.q, self.k, self.v))
             out, cache = self.attention(*qkv, cache, 1, batch, rotation, self.slopes, self.window)
-            assert np.isfinite(out).all()
+            assert np.isfinite(out).all() or not np.isfinite(self.v).all() or abs(self.v).max() > 65504
             outputs[owners[:live], positions[:live]] = np.asarray(out)[:live]
             done += counts
         assert tuple(done) == self.lengths
@@ -109,6 +109,17 @@ def check_attention(kernels, **options):
     steps = [(150, 17, 0), (139, 1, 1), (1, 0, 1), (1, 2, 1)]
     for sequence, out in enumerate(conversation.run(steps, bucket=170)):
         np.testing.assert_allclose(out, conversation.expected(sequence), atol=1e-5 if conversation.exact else 4e-3)
+
+
+def check_a_value_that_does_not_fit(kernels, exact, **options):
+    """It spoils the tokens that see it, and no others, so that the pages before it can be shared."""
+    conversation = Conversation(kernels, (40, 5), heads=2, kv_heads=1, head_dim=10, exact=exact, **options)
+    expected = [conversation.expected(sequence) for sequence in (0, 1)]
+    conversation.v[0, 33, 0, 9] = np.inf if exact else -70_000
+    spoiled, other = conversation.run([(38, 4), (2, 1)], bucket=48)
+    assert np.isnan(spoiled[33:]).all()
+    np.testing.assert_allclose(spoiled[:33], expected[0][:33], atol=4e-3)
+    np.testing.assert_allclose(other, expected[1], atol=4e-3)
 
 
 LINEAR_SHAPES = [(1, 7, 5, [1]), (70, 75, 50, [0, *range(1, 14), 25, 70]), (70, 64, 2080, [70])]

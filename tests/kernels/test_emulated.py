@@ -83,6 +83,10 @@ def test_attention(kernels, options):
     cases.check_attention(kernels, **options, jit=unjitted)
 
 
+def test_a_value_that_does_not_fit(kernels):
+    cases.check_a_value_that_does_not_fit(kernels, exact=False, jit=unjitted)
+
+
 @pytest.mark.parametrize("format", BLOCK_BYTES)
 def test_the_quantizer_gives_the_same_bytes(kernels, format, monkeypatch):
     def encode(format, groups, trials):

@@ -26,3 +26,8 @@ def test_linear_and_take(kernels, format):
 @pytest.mark.parametrize("options", cases.ATTENTION_OPTIONS, ids=lambda options: str(options["head_dim"]))
 def test_attention(kernels, options):
     cases.check_attention(kernels, **options)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_value_that_does_not_fit(kernels, exact):
+    cases.check_a_value_that_does_not_fit(kernels, exact)

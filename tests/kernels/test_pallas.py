@@ -35,6 +35,10 @@ def test_attention(options):
     cases.check_attention(PallasKernels("cpu"), **options)
 
 
+def test_a_value_that_does_not_fit():
+    cases.check_a_value_that_does_not_fit(PallasKernels("cpu"), exact=False)
+
+
 def test_contexts_that_are_not_split(monkeypatch):
     monkeypatch.setattr(attention, "_PROGRAMS", 1)
     cases.check_attention(PallasKernels("cpu"), heads=4, kv_heads=2, head_dim=16, window=100)

@@ -1,5 +1,8 @@
 """LLM.differentiable() and backward() against transformers' autograd."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +10,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxllm
+from jaxllm.engine.passes import Pass
 from jaxllm.kernels.formats import INT8
-from jaxllm.runner import dense
+from jaxllm.runner import dense, device
 from tests import tiny
 from tests.oracle import reference_embed, reference_layers
 
@@ -101,3 +105,37 @@ def test_apply_without_jit_and_its_checks(llm):
     for wrong, message in [(x[0], r"\[batch, tokens, 72\]"), (np.array(IDS), "embed"), (np.ones((1, 257, 72)), "256")]:
         with pytest.raises(jaxllm.InvalidArgument, match=message):
             apply(params, wrong)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_the_gradient_of_params_is_an_error_and_not_zeros(tiny_llama, wrap):
+    with jaxllm.LLM(tiny_llama, dtype="float32", kernels="xla", kv_cache_tokens=64) as llm:
+        apply, params = llm.differentiable()
+        with pytest.raises(jaxllm.InvalidArgument, match="params are frozen"):
+            wrap(jax.grad(lambda params: apply(params, jnp.ones((1, 3, 72))).sum()))(params)
+
+
+def test_a_backward_pass_compiles_while_others_generate(tiny_llama, monkeypatch):
+    started, generated, trace = threading.Event(), threading.Event(), device.trace_backward
+
+    def held_up(*arguments):
+        started.set()
+        assert generated.wait(120)
+        return trace(*arguments)
+
+    monkeypatch.setattr(device, "trace_backward", held_up)
+    x = np.ones((3, 72), np.float32)
+    with jaxllm.LLM(tiny_llama, mesh="2x1", dtype="float32", kv_cache_tokens=64) as llm, ThreadPoolExecutor(1) as pool:
+        gradient = pool.submit(llm.backward, x, x)
+        assert started.wait(120) and len(llm.generate([5], max_tokens=20, ignore_eos=True).token_ids) == 20
+        generated.set()
+        assert gradient.result().any()
+
+
+def test_passes_over_empty_ranges_of_different_widths_run_together(tmp_path):
+    folder = tiny.write_model(tmp_path, tiny.OPT | NARROW, tokenizer=False)
+    with jaxllm.LLM(folder, dtype="float32", kv_cache_tokens=64) as llm:
+        states = llm.forward(IDS[0], all_layers=True)
+        first, second = llm._run([Pass(states[0], range(3), True), Pass(states[2], range(2, 3), True)])
+    for ours, alone in zip([*first, *second], [*states, *states[2:]], strict=True):
+        np.testing.assert_allclose(ours, alone, atol=1e-5)

@@ -89,6 +89,14 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(sampler):
 
 
 @every_sampler
+def test_any_logit_that_is_not_finite_is_reported(sampler):
+    for value, token, options in [(np.nan, 0, {}), (np.inf, 300, {"target": 3}), (-np.inf, VOCAB - 1, {"logprobs": 2})]:
+        logits = np.where(np.arange(VOCAB) == token, np.float32(value), LOGITS)
+        assert np.isnan(draw(sampler, logits=logits, live=8, **options)["logprob"]).all()
+    assert not np.isnan(draw(sampler, logits=LOGITS * np.float32(1e37), live=8)["logprob"]).any()
+
+
+@every_sampler
 def test_adjustments_move_the_choice_of_their_row_but_not_the_logprobs(sampler):
     order = np.argsort(-LOGITS)
     banned = [(3, token, 1, -1e30) for token in order[:500]]

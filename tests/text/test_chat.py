@@ -129,6 +129,8 @@ def test_a_role_of_the_templates_own(load):
         ([{"role": "user"}], None, r"messages\[0\]\.content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], None, r"content\[0\].*only text"),
         ([{"role": "user", "content": "\udc00"}], None, "lone surrogate"),
+        ([{"role": "assistant", "content": "", "function_call": {"name": "f"}}], None, "function_call is not supp"),
+        (HELLO, {"enable_thinking": "false"}, "true or false"),
         (HELLO, ["tools"], "template_kwargs must map"),
         (HELLO, {"messages": []}, "cannot set messages"),
         (HELLO, {"tools": [print]}, "only strings, numbers"),
@@ -139,3 +141,46 @@ def test_a_role_of_the_templates_own(load):
 def test_bad_requests(load, messages, options, message):
     with pytest.raises(InvalidArgument, match=message):
         load("bytes", chat_template=DUMP).encode_chat(messages, options)
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x":"é"}'}}
+CALLING = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [CALL]}]
+EACH_CALL = "{% for call in m.tool_calls %}{% set a = call.function.arguments %}USE{% endfor %}"
+
+
+@pytest.mark.parametrize("test", ["m.content is none", "m['content'] == None", "m.content is not string"])
+@pytest.mark.parametrize("use", ["{{ '(' + a + ')' }}", "{{ a }}", "{{ a if a is string else a | tojson }}"])
+def test_a_call_without_content_is_written_as_by_transformers(load, test, use):
+    """By its renderer: `apply_chat_template` of the latest versions drops the null first, and so loses the call."""
+    render = pytest.importorskip("transformers.utils.chat_template_utils").render_jinja_template
+    turn = "{% if " + test + " %}" + EACH_CALL.replace("USE", use) + "{% else %}{{ m.content }}{% endif %}"
+    template = "{% for m in messages %}" + turn + "{% endfor %}"
+    ours = load("bytes", chat_template=template).template.render(CALLING)
+    assert [ours] == render([CALLING], chat_template=template)[0] and '{"x":"é"}' in ours
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content", "thinking"])
+def test_earlier_reasoning_reaches_the_template_under_any_name(load, name):
+    template = load("bytes", chat_template="{{ messages[0].reasoning_content }}{{ messages[0].thinking }}").template
+    assert template.render([{"role": "assistant", "content": "", name: "hm"}]) == "hmhm"
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        ("{{ m.content }}|{{ '' + m.content | trim }}|{{ m.content | tojson }}", "||null"),
+        ("{{ a | tojson }}", '{"x": "é"}'),
+        ("{% for key, value in a | items %}{{ key }}={{ value }}{% endfor %}", "x=é"),
+        ("{% if a is string %}{{ raise_exception('parse them') }}{% endif %}{{ a.x }}", "é"),
+    ],
+)
+def test_templates_that_want_text_content_or_parsed_arguments(load, use, expected):
+    template = "{% set m = messages[-1] %}" + EACH_CALL.replace("USE", use)
+    assert load("bytes", chat_template=template).template.render(CALLING) == expected
+
+
+def test_thinking_that_cannot_be_switched_off_is_refused(load):
+    template = load("bytes", chat_template="{{ messages[0].content }}<think>\n\n").template
+    assert template.render(HELLO).startswith("Hello")
+    with pytest.raises(InvalidArgument, match="always starts its thinking"):
+        template.render(HELLO, {"enable_thinking": False})

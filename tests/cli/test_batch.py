@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from contextlib import closing, nullcontext
@@ -71,6 +72,33 @@ def test_good_and_bad_jobs(tmp_path, llm, local):
     for line, (result, message) in enumerate(zip(results[3:], bad.values(), strict=True), 5):
         assert (result["line"], result["status"]) == (line, "failed")
         assert result["error"].startswith(f"line {line}") and message in result["error"]
+
+
+def test_strict_exits_with_1_while_the_file_has_a_job_that_failed(tmp_path, local):
+    good, out = {"prompt": "a", "max_tokens": 1}, tmp_path / "out"
+    jobs = write(tmp_path / "jobs", [good, {"prompt": ""}])
+    assert [batch(jobs, out, *flags) for flags in (["--strict"], ["--strict"], [])] == [1, 1, 0]
+    assert batch(write(jobs, [good, good | {"prompt": "b"}]), out, "--strict") == 0
+
+
+def test_results_are_json_though_a_job_has_nan(tmp_path, local):
+    jobs = write(tmp_path / "jobs", [{"id": math.nan, "prompt": "a", "max_tokens": 1, "weight": [-math.inf]}])
+    for _ in range(2):
+        assert batch(jobs, tmp_path / "out") == 0
+    result = json.loads((tmp_path / "out").read_text(), parse_constant=pytest.fail)
+    assert (result["status"], result["id"], result["request"]["weight"]) == ("finished", None, [None])
+
+
+def test_a_full_disk_names_the_file(tmp_path, local, capsys):
+    assert batch(write(tmp_path / "jobs", [{"prompt": "a", "max_tokens": 1}]), "/dev/full") == 1
+    assert "cannot write /dev/full: No space left on device" in capsys.readouterr().err
+
+
+def test_a_log_gets_lines_of_progress(tmp_path, narrow_server, capsys, monkeypatch):
+    monkeypatch.setattr("jaxllm.base.progress.LOG_SECONDS", 0.01)
+    jobs = write(tmp_path / "jobs", [{"prompt": [5], "max_tokens": 50}] * 2)
+    assert batch(jobs, tmp_path / "out", "--server", narrow_server.address) == 0
+    assert "Running jobs: 1 of 2 (50%) after" in capsys.readouterr().err
 
 
 def test_jobs_share_steps(tmp_path, llm, local):

@@ -1,6 +1,7 @@
 """`jaxllm serve` on a runner that only counts: no JAX, and requests that last as long as a test likes."""
 
 import os
+import resource
 import sys
 import time
 from collections import deque
@@ -50,6 +51,8 @@ class CountingRunner:
 
 
 if __name__ == "__main__":
+    if files := int(os.environ.get("OPEN_FILES", 0)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     sys.modules["jaxllm.runner.build"] = SimpleNamespace(build_runner=CountingRunner)
     server.serve = partial(server.serve, workers=lambda: [WORKER])
     main(["serve", *sys.argv[1:]])

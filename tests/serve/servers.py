@@ -1,6 +1,8 @@
 """Starting servers, and asking them things that Client does not."""
 
+import json
 import os
+import socket
 import time
 from contextlib import closing
 from pathlib import Path
@@ -21,6 +23,24 @@ ENDLESS = {"max_tokens": None, "ignore_eos": True}
 def counting_server(*arguments, **variables):
     env = os.environ | {"PYTHONPATH": str(ROOT)} | {name: str(value) for name, value in variables.items()}
     return Server(*arguments, module="tests.serve.counting_server", env=env)
+
+
+def connect(server, start=b""):
+    url = httpx.URL(server.url)
+    connection = socket.create_connection((url.host, url.port), timeout=120)
+    connection.sendall(start)
+    return connection
+
+
+def head(route, size):
+    return b"POST %s HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % (route.encode(), size)
+
+
+def post(server, **body):
+    """A connection on which a request was sent, and nothing is read."""
+    chat = "messages" in body
+    data = json.dumps({"max_tokens": 400_000, **({} if chat else {"prompt": [5]}), **body}).encode()
+    return connect(server, head("/v1/chat/completions" if chat else "/v1/completions", len(data)) + data)
 
 
 def load(server):

@@ -1,7 +1,6 @@
 """One request runs at a time, and one that never ends holds the place, so the queue can be arranged at leisure."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -14,7 +13,7 @@ from jaxllm.cli.main import main
 from jaxllm.serve.proto import inference_pb2 as pb
 from jaxllm.serve.proto.inference_pb2_grpc import InferenceStub
 from tests.serve.counting_server import counted
-from tests.serve.servers import ENDLESS, counting_server, load, until, until_load
+from tests.serve.servers import ENDLESS, counting_server, load, post, until, until_load
 
 
 @pytest.fixture
@@ -34,14 +33,6 @@ def occupied(client):
     with closing(client.stream([5], **ENDLESS)) as chunks:
         next(chunks)
         yield
-
-
-def post(server, **body):
-    """A connection on which a request was sent, and nothing is read."""
-    data, url = json.dumps({"prompt": [5], "max_tokens": 400_000, **body}).encode(), httpx.URL(server.url)
-    connection = socket.create_connection((url.host, url.port))
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
-    return connection
 
 
 def test_priority_then_arrival_and_a_full_queue(server, client):

@@ -99,7 +99,7 @@ class Grpc:
 
     def session(self, ids, states, rng, drop):
         """One that is dropped is left to the garbage collector, halfway."""
-        session, cut = self.client.session(timeout=2), rng.randrange(1, len(ids))
+        session, cut = self.client.session(timeout=10), rng.randrange(1, len(ids))
         first = session.forward(ids[:cut])
         if drop:
             return close(first, states[-1][:cut])

@@ -2,7 +2,7 @@
 
 A frame is a fixed prefix, a MessagePack header, and the raw bytes of the message's arrays. The header holds the name
 of the message's class and its fields, where an array appears as its dtype, its shape and the offset of its bytes. So
-arrays of any size are read in place, without a copy.
+arrays of any size are used where they were read.
 
 The receiver names the classes that it expects, and msgspec checks each field against its annotation.
 """
@@ -13,6 +13,8 @@ import math
 import socket
 import struct
 import threading
+import time
+from collections.abc import Iterator
 from typing import Annotated, Any, get_origin
 
 import msgspec
@@ -27,6 +29,7 @@ Natural = Annotated[int, msgspec.Meta(ge=0)]
 _PREFIX = struct.Struct("<4sIQ")  # the magic, the bytes of the header, and the bytes of the header and the arrays
 _MAGIC = b"jxl2"  # the digit is the version of the framing
 _ALIGNMENT = 16
+_FIRST_BYTES = 4 << 20  # are set aside on a prefix's word; beyond them, a buffer grows with what has really come
 _HEADER = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 
 
@@ -34,37 +37,48 @@ class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The base of the cluster's own messages. A dataclass, such as `Step`, can be sent too."""
 
 
-class OtherFraming(ConnectionError):
+class BadMessage(ConnectionError):
+    """The other side sent what it should not have, so the channel is of no more use."""
+
+
+class OtherFraming(BadMessage):
     """The other side is a version of jaxllm whose messages this one cannot read."""
 
 
 class _Array(Message, frozen=True, array_like=True):
-    dtype: bytes
-    shape: tuple[Natural, ...]
+    dtype: Annotated[bytes, msgspec.Meta(max_length=4096)]
+    shape: Annotated[tuple[Natural, ...], msgspec.Meta(max_length=32)]
     offset: Natural
 
 
 class Channel:
-    """Any thread may send or close, and one may receive. Every failure is an OSError."""
+    """Any thread may send or close, and one may receive. Every failure is an OSError that names the other side."""
 
     def __init__(self, connection: socket.socket, max_bytes: int = MAX_BYTES) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
         self.max_bytes = max_bytes
+        self.peer: str = connection.getpeername()[0].removeprefix("::ffff:")
+        self._deadline: float | None = None
         self._sending = threading.RLock()  # a signal handler may send
 
     def send(self, message: Any) -> None:
         """Send a message, or the frame that `encode` made of one."""
         frame = message if isinstance(message, bytes) else encode(message)
         with self._sending:
-            self.socket.sendall(frame)
+            try:
+                self.socket.sendall(frame)
+            except OSError as error:
+                raise self._lost(error) from None
 
     def receive(self, *expected: type) -> Any:
         magic, header_size, size = _PREFIX.unpack(self._read(_PREFIX.size))
         if magic != _MAGIC and magic[:3] == _MAGIC[:3]:
-            raise OtherFraming("the other side runs another version of jaxllm")
-        if magic != _MAGIC or not header_size <= size <= self.max_bytes:
-            raise ConnectionError("the other side does not speak jaxllm's cluster protocol")
+            raise OtherFraming(f"the other side ({self.peer}) runs another version of jaxllm")
+        if magic != _MAGIC or header_size > size:
+            raise self.refuse("something other than jaxllm's cluster protocol")
+        if size > self.max_bytes:
+            raise self.refuse(f"a message of {size} bytes, where the limit is {self.max_bytes}")
         body = self._read(size)
         restore = functools.partial(_restore, body[header_size + _padding(header_size) :])
         try:
@@ -72,7 +86,21 @@ class Channel:
             kind = {kind.__name__: kind for kind in expected}[name]
             return msgspec.msgpack.decode(fields, type=kind, dec_hook=restore)
         except (msgspec.DecodeError, ValueError, LookupError, OverflowError, RecursionError) as error:
-            raise ConnectionError(f"the other side sent an unexpected message ({error!r:.200})") from None
+            raise self.refuse(f"an unexpected message ({str(error)!r:.200})") from None
+
+    def refuse(self, what: str) -> BadMessage:
+        return BadMessage(f"the other side ({self.peer}) sent {what}")
+
+    @contextlib.contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """One time limit for all that the block receives. A socket's own would start again with every byte."""
+        self._deadline = time.monotonic() + seconds
+        self.socket.settimeout(seconds)
+        try:
+            yield
+        finally:
+            self._deadline = None
+        self.socket.settimeout(seconds)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -80,12 +108,24 @@ class Channel:
         self.socket.close()
 
     def _read(self, size: int) -> memoryview:
-        rest = whole = np.empty(size, np.uint8).data
-        while rest:
-            if not (count := self.socket.recv_into(rest)):
-                raise ConnectionError("the connection closed")
-            rest = rest[count:]
-        return whole
+        buffer, filled = np.empty(min(size, _FIRST_BYTES), np.uint8), 0
+        try:
+            while filled < size:
+                if filled == len(buffer):
+                    buffer.resize(min(size, 2 * filled), refcheck=False)
+                if self._deadline is not None:
+                    if (left := self._deadline - time.monotonic()) <= 0:
+                        raise TimeoutError("timed out")
+                    self.socket.settimeout(left)
+                if not (count := self.socket.recv_into(buffer.data[filled:])):
+                    raise ConnectionError("it was closed")
+                filled += count
+        except OSError as error:
+            raise self._lost(error) from None
+        return buffer.data
+
+    def _lost(self, error: OSError) -> OSError:
+        return type(error)(f"lost the connection to {self.peer}: {error.strerror or error}")
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -5,6 +5,7 @@ challenges. A proof lets whoever holds it test guesses of the token offline, so 
 connects gets a challenge and a refusal, and nothing that depends on the token.
 """
 
+import contextlib
 import functools
 import hmac
 import logging
@@ -13,16 +14,19 @@ import secrets
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from importlib.metadata import version
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.version import VERSION
 from jaxllm.cluster.channel import MAX_BYTES, STRANGER_BYTES, Channel, Message, OtherFraming, listen
+from jaxllm.cluster.lobby import Lobby
 
 log = logging.getLogger(__name__)
 
 HANDSHAKE_SECONDS = 30.0
+LOGGED_REFUSALS = 20  # in a minute, so that strangers cannot fill the log
 
 
 class Challenge(Message, frozen=True):
@@ -39,7 +43,15 @@ _REFUSAL = Proof(b"", "")
 
 def connect(address: tuple[str, int], token: str, timeout: float = HANDSHAKE_SECONDS) -> Channel:
     """Raises OSError where another try may help, and InvalidArgument for a wrong token or version."""
-    return _shake_hands(socket.create_connection(address, timeout), token, listening=False)
+    with contextlib.ExitStack() as unless_proved:
+        channel = Channel(unless_proved.enter_context(socket.create_connection(address, timeout)), STRANGER_BYTES)
+        try:
+            with channel.within(timeout):
+                _shake_hands(channel, token, listening=False)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"cannot join {address[0]} port {address[1]}: {error}") from None
+        unless_proved.pop_all()
+    return channel
 
 
 class Listener:
@@ -56,56 +68,57 @@ class Listener:
             ) from None
         self.host, self.port = self._socket.getsockname()[:2]
         self._token, self._handle = token, handle
+        self._refusals = deque([-60.0] * LOGGED_REFUSALS, LOGGED_REFUSALS)  # when the last ones were logged
         threading.Thread(target=self._accept, name="jaxllm-listener", daemon=True).start()
 
     def _accept(self) -> None:
+        lobby = Lobby(HANDSHAKE_SECONDS, self._identify, self._serve)
         while True:
             try:
-                connection, peer = self._socket.accept()
+                lobby.accept(self._socket)
             except OSError:  # out of file descriptors, or the caller has gone
                 time.sleep(0.1)
-            else:
-                threading.Thread(target=self._serve, args=(connection, peer[0]), daemon=True).start()
 
-    def _serve(self, connection: socket.socket, peer: str) -> None:
-        with connection:
+    def _identify(self, channel: Channel) -> None:
+        try:
+            _shake_hands(channel, self._token, listening=True)
+        except InvalidArgument as error:
+            if (now := time.monotonic()) - self._refusals[0] >= 60:
+                self._refusals.append(now)
+                log.warning("refused %s: %s", channel.peer, error)
+            raise ConnectionRefusedError(f"{channel.peer}: {error}") from None
+
+    def _serve(self, channel: Channel, _: None) -> None:
+        with channel.socket:
             try:
-                connection.settimeout(HANDSHAKE_SECONDS)
-                self._handle(_shake_hands(connection, self._token, listening=True))
-            except InvalidArgument as error:
-                log.warning("refused %s: %s", peer, error)
+                self._handle(channel)
             except OSError as error:
-                log.debug("dropped %s: %s", peer, error)
+                log.debug("dropped %s: %s", channel.peer, error)
 
 
-def _shake_hands(connection: socket.socket, token: str, listening: bool) -> Channel:
+def _shake_hands(channel: Channel, token: str, listening: bool) -> None:
     def digest(*facts: object) -> bytes:
         return hmac.digest(token.encode(), ascii(facts).encode(), "sha256")
 
+    channel.send(Challenge(ours := secrets.token_hex(16)))
     try:
-        channel, ours = Channel(connection, STRANGER_BYTES), secrets.token_hex(16)
-        channel.send(Challenge(ours))
         theirs = channel.receive(Challenge).nonce
-        own = Proof(digest(listening, ours, theirs), _version())  # with its role, so that it cannot be sent back
-        if not listening:
-            channel.send(own)
-        other = channel.receive(Proof)
-        proved = hmac.compare_digest(other.digest, digest(not listening, theirs, ours))
-        if listening:
-            channel.send(own if proved else _REFUSAL)
-        if not proved:
-            raise InvalidArgument("the cluster token is wrong; give the leader and its workers one --cluster-token")
-        if other.version != own.version:
-            raise InvalidArgument(
-                f"the other side runs version {other.version!r}, and this one {own.version!r}; install the same on both"
-            )
-    except BaseException as error:
-        connection.close()
-        if isinstance(error, OtherFraming):
-            raise InvalidArgument(f"{error}, and this one {_version()!r}; install the same on both") from None
-        raise
+    except OtherFraming as error:
+        raise InvalidArgument(f"{error}, and this one {_version()!r}; install the same on both") from None
+    own = Proof(digest(listening, ours, theirs), _version())  # with its role, so that it cannot be sent back
+    if not listening:
+        channel.send(own)
+    other = channel.receive(Proof)
+    proved = hmac.compare_digest(other.digest, digest(not listening, theirs, ours))
+    if listening:
+        channel.send(own if proved else _REFUSAL)
+    if not proved:
+        raise InvalidArgument("the cluster token is wrong; give the leader and its workers one --cluster-token")
+    if other.version != own.version:
+        raise InvalidArgument(
+            f"the other side runs version {other.version!r}, and this one {own.version!r}; install the same on both"
+        )
     channel.max_bytes = MAX_BYTES
-    return channel
 
 
 @functools.cache

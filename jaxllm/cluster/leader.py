@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxllm.cluster.channel import Channel
+from jaxllm.cluster.channel import MAX_BYTES, BadMessage, Channel
 from jaxllm.cluster.files import send_bytes
 from jaxllm.cluster.handshake import Listener
 from jaxllm.cluster.members import Member
@@ -32,6 +32,7 @@ from jaxllm.cluster.remote import Loss, RemoteRunner, runner_lost
 
 log = logging.getLogger(__name__)
 
+CONTROL_BYTES = 1 << 16  # of a member's message, unless it has shown a ticket
 MAX_OFFLINE = 100  # members that status still lists
 _EXIT_SECONDS = 5.0  # for dismissed members to exit
 
@@ -80,12 +81,14 @@ class Leader:
     # The rest runs on the threads of the channels.
 
     def _answer(self, channel: Channel) -> None:
+        channel.max_bytes = CONTROL_BYTES
         message = channel.receive(Offer, Attach, Read)
         if isinstance(message, Offer):
             self._exchange_heartbeats(channel, message)
         elif isinstance(message, Read):
             send_bytes(channel, message, self.shared)
         elif (mesh := self._mesh) and message.ticket in mesh.tickets:
+            channel.max_bytes = MAX_BYTES
             mesh.read_from(channel, message.ticket)
 
     def _exchange_heartbeats(self, channel: Channel, offer: Offer) -> None:
@@ -101,6 +104,8 @@ class Leader:
                     return self._drop(member, channel, "left", crash=False)
         except TimeoutError:
             self._drop(member, channel, silent_for(offer.heartbeat_interval))
+        except BadMessage as error:
+            self._drop(member, channel, f"broke the protocol: {error}")
         finally:
             self._drop(member, channel, "lost its connection")
 
@@ -112,7 +117,7 @@ class Leader:
             member.order(member.ticket)
 
     def _admit(self, channel: Channel, offer: Offer) -> Member:
-        ends = [end[0].removeprefix("::ffff:") for end in (channel.socket.getsockname(), channel.socket.getpeername())]
+        ends = channel.socket.getsockname()[0].removeprefix("::ffff:"), channel.peer
         with self.changed:
             for old in self.connected():
                 if old.channel and old.offer.instance == offer.instance:
@@ -121,7 +126,7 @@ class Leader:
             names = itertools.chain([offer.name], (f"{offer.name}-{number}" for number in itertools.count(2)))
             name = next(name for name in names if name not in taken)
             member = self._members.setdefault(name, Member(name, self._title.format(name), offer))
-            member.offer, member.channel, member.ends = offer, channel, (ends[0], ends[1])
+            member.offer, member.channel, member.ends = offer, channel, ends
             member.since, member.unreachable, member.gone = time.monotonic(), False, ""
             for gone in [other for other in self._members.values() if not other.channel][:-MAX_OFFLINE]:
                 del self._members[gone.name]

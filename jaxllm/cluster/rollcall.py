@@ -6,11 +6,13 @@ verdict, and only then does it hand the port to JAX.
 """
 
 import contextlib
+import queue
 import socket
 import time
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
-from jaxllm.cluster.channel import STRANGER_BYTES, Channel, Message, listen
+from jaxllm.cluster.channel import Channel, Message, Natural, listen
+from jaxllm.cluster.lobby import Lobby
 from jaxllm.mesh.hosts import Culprit
 
 _ARRIVAL_SECONDS = 5.0  # for a connection to say who it is
@@ -19,14 +21,14 @@ _RETRY_SECONDS = 0.05
 
 
 class Arrival(Message, frozen=True):
-    process: int
-    num_processes: int
+    process: Natural
+    num_processes: Natural
     versions: dict[str, str]
 
 
 class Verdict(Message, frozen=True):
     mistake: str | None
-    missing: list[int]
+    missing: list[Natural]
     waited: float  # seconds
 
 
@@ -70,10 +72,10 @@ def reach_coordinator(host: str, port: int, timeout: float) -> socket.socket:
 def _answer(host: str, port: int, own: Arrival, timeout: float) -> tuple[Verdict, str]:
     with reach_coordinator(host, port, timeout) as connection:
         try:
-            connection.settimeout(timeout + _ARRIVAL_SECONDS)
             channel = Channel(connection, _VERDICT_BYTES)
-            channel.send(own)
-            return channel.receive(Verdict), connection.getsockname()[0]
+            with channel.within(timeout + _ARRIVAL_SECONDS):
+                channel.send(own)
+                return channel.receive(Verdict), connection.getsockname()[0]
         except OSError as error:
             raise Unavailable(
                 f"{host}:{port} did not answer as a coordinator that is waiting for processes ({error}); check that "
@@ -85,6 +87,8 @@ def _answer(host: str, port: int, own: Arrival, timeout: float) -> tuple[Verdict
 def _call(bind: str, port: int, own: Arrival, timeout: float) -> tuple[Verdict, str]:
     deadline, address, mistake = time.monotonic() + timeout, "127.0.0.1", None
     arrived: dict[Channel, int] = {}
+    heard: queue.SimpleQueue[tuple[Channel, Arrival]] = queue.SimpleQueue()
+    lobby = Lobby(_ARRIVAL_SECONDS, lambda channel: channel.receive(Arrival), lambda *caller: heard.put(caller))
     try:
         listener = listen(bind or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0"), port)
     except OSError as error:
@@ -93,19 +97,22 @@ def _call(bind: str, port: int, own: Arrival, timeout: float) -> tuple[Verdict, 
             "and give process_id 0 to one process only"
         ) from None
     with contextlib.ExitStack() as connections:
+        connections.callback(lobby.clear)
         with listener:
-            while len(arrived) < own.num_processes - 1 and (left := deadline - time.monotonic()) > 0:
-                listener.settimeout(left)
-                with contextlib.suppress(OSError):  # the time is up, or the caller is something else, such as a probe
-                    connection = connections.enter_context(listener.accept()[0])
-                    connection.settimeout(_ARRIVAL_SECONDS)
-                    arrival = (channel := Channel(connection, STRANGER_BYTES)).receive(Arrival)
-                    if not mistake and (mistake := _mistake(arrival, own, list(arrived.values()))):
-                        # Those still on their way should hear the cause too, but need not be waited for long.
-                        deadline = min(deadline, time.monotonic() + _ARRIVAL_SECONDS)
-                    arrived[channel] = arrival.process
-                    if address.startswith(("127.", "::1")):
-                        address = connection.getsockname()[0].removeprefix("::ffff:")
+            listener.settimeout(_RETRY_SECONDS)
+            while len(arrived) < own.num_processes - 1 and time.monotonic() < deadline:
+                if heard.empty():
+                    with contextlib.suppress(OSError):  # nobody has called
+                        lobby.accept(listener)
+                    continue
+                channel, arrival = heard.get()
+                connection = connections.enter_context(channel.socket)
+                if not mistake and (mistake := _mistake(arrival, own, list(arrived.values()))):
+                    # Those still on their way should hear the cause too, but need not be waited for long.
+                    deadline = min(deadline, time.monotonic() + _ARRIVAL_SECONDS)
+                arrived[channel] = arrival.process
+                if address.startswith(("127.", "::1")):
+                    address = connection.getsockname()[0].removeprefix("::ffff:")
         verdict = Verdict(mistake, sorted(set(range(1, own.num_processes)) - set(arrived.values())), timeout)
         for channel in arrived:
             with contextlib.suppress(OSError):
@@ -121,6 +128,8 @@ def _mistake(arrival: Arrival, own: Arrival, present: list[int]) -> str | None:
                 f"the processes disagree on {name}: process 0 has {value}, but process {arrival.process} has "
                 f"{theirs.get(name)}; it must be the same on every host"
             )
-    if arrival.process in present:
+    if arrival.process >= own.num_processes:
+        return f"a process has process_id {arrival.process}; number them from 0 to {own.num_processes - 1}"
+    if arrival.process in (0, *present):
         return f"two processes have process_id {arrival.process}; number them from 0 to {own.num_processes - 1}"
     return None

@@ -86,6 +86,7 @@ def call(members, timeout=60, port=None):
         ((2, {"jaxllm": "2"}), "jaxllm: process 0 has 1, but process 2 has 2"),
         ((2, {"num_processes": 4}), "num_processes: process 0 has 3, but process 2 has 4"),
         ((1, {}), "two processes have process_id 1"),
+        ((7, {}), "a process has process_id 7"),
     ],
 )
 def test_all_hear_the_same(last, message):

@@ -153,7 +153,8 @@ class ElasticPolicy:
         seats, port = self._assignment.seats, mesh.hear_all(FreePort)[0].port
         host, devices = seats[0].address, tuple(seat.devices for seat in seats)
         coordinator = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        options, shared, left = asdict(self._assignment.options), self.leader.shared, deadline - time.monotonic()
+        options, shared = asdict(self._assignment.options), self.leader.shared
+        left = max(deadline - time.monotonic(), 0)
         for index, seat in enumerate(seats):
             mesh.send(index, Build(options, shared, coordinator, seat.address, index, devices, self._digest, left))
         mesh.await_ready()

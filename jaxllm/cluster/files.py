@@ -11,7 +11,7 @@ import numpy as np
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.jsonfile import read_json
 from jaxllm.cluster.channel import Channel
-from jaxllm.cluster.messages import Failed, Read, Result, SharedFolder
+from jaxllm.cluster.messages import Failed, Read, Result, SharedFolder, check_piece
 from jaxllm.weights.checkpoint import MANIFEST, WEIGHTS
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.locate import open_folder
@@ -51,7 +51,7 @@ def share_adapter(name: str) -> SharedFolder:
 def send_bytes(channel: Channel, read: Read, folders: Mapping[str, SharedFolder]) -> None:
     shared = folders.get(read.folder)
     stamp = shared.files.get(read.file) if shared else None
-    if not shared or not stamp or not 0 <= read.span.start <= read.span.stop <= stamp[0]:
+    if not shared or not stamp or read.span.step != 1 or not 0 <= read.span.start <= read.span.stop <= stamp[0]:
         return channel.send(Failed(f"the leader does not serve bytes {read.span} of {read.file!r}"))
     path = _root(shared.name) / read.file
     if _stamp(path) != stamp:
@@ -93,11 +93,13 @@ class _LeaderFolder(Mirror):
     def stream(self, file: str, span: range) -> Generator[tuple[int, bytes]]:
         try:
             with closing(self._connect()) as channel:
+                channel.max_bytes = 2 * PIECE_BYTES
                 channel.send(Read(self._option, file, span))
                 offset = span.start
                 while offset < span.stop:
                     if isinstance(reply := channel.receive(Result, Failed), Failed):
-                        raise Unavailable(reply.reason)
+                        raise Unavailable(f"the leader at {channel.peer} refused: {reply.reason}")
+                    check_piece(channel, reply.array, span.stop - offset)
                     yield offset, reply.array.tobytes()
                     offset += len(reply.array)
         except OSError as error:

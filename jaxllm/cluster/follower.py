@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 
 from jaxllm.base.errors import JaxllmError
-from jaxllm.cluster.channel import Channel
+from jaxllm.cluster.channel import BadMessage, Channel
 from jaxllm.cluster.messages import (
     MISSED_HEARTBEATS,
     Attach,
@@ -22,6 +22,7 @@ from jaxllm.cluster.messages import (
     Order,
     Ready,
     Result,
+    check_step,
     failure,
 )
 from jaxllm.engine.step import Runner, Step
@@ -78,7 +79,7 @@ def follow(
             _repeat_calls(runner, channel, timed)
         except Exception as error:
             time.sleep(_REPORT_DELAY)
-            log.error("the runner failed: %s", error, exc_info=not isinstance(error, JaxllmError))
+            log.error("the runner failed: %s", error, exc_info=not isinstance(error, JaxllmError | BadMessage))
             channel.send(failure(error))
             while True:  # until the leader closes the channel, which tells that it has read the report
                 channel.receive(Step, Collect)
@@ -89,10 +90,13 @@ def _repeat_calls(runner: Runner, channel: Channel, timed: Callable[[float], Non
     while True:
         try:
             message = channel.receive(Step, Collect)
+        except BadMessage:
+            raise
         except OSError:
             return
         began = time.perf_counter()
         if isinstance(message, Step):
+            check_step(channel, message)
             runner.submit(message)
             busy += time.perf_counter() - began
             continue

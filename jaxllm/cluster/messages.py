@@ -3,19 +3,26 @@
 control   Offer, then Heartbeat and Order in turn; Signalled from the member, or Dismissed from the leader
 steps     Attach, (FreePort, Build,) Ready, then Step, Collect and Result; Failed from the member at any point
 file      Read, then Results, or Failed
+
+A field's annotation holds the values that its reader can act on, and a channel refuses any other.
 """
 
-from typing import Any
+from dataclasses import astuple
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.sizes import format_size
-from jaxllm.cluster.channel import Message, Natural
-from jaxllm.engine.step import Description, Limits
+from jaxllm.cluster.channel import Channel, Message, Natural
+from jaxllm.engine.step import ARRAYS, SAMPLE, Description, Limits, Output, Step
 from jaxllm.mesh.hosts import Culprit, describe_error
 
 MISSED_HEARTBEATS = 5  # in a row, after which a member, its child process or its leader counts as lost
+
+Name = Annotated[str, Meta(min_length=1, max_length=253)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 def silent_for(heartbeat_interval: float) -> str:
@@ -45,8 +52,8 @@ def failure(error: BaseException) -> Failed:
 
 class Hardware(Message, frozen=True):
     platform: str
-    memories: tuple[int, ...]  # bytes, for each device
-    speed: float  # bytes of weights that one device gets through in a second
+    memories: tuple[Annotated[int, Meta(ge=0, le=2**60)], ...]  # bytes, for each device
+    speed: Annotated[float, Meta(ge=1e-3, le=1e18)]  # bytes of weights that one device gets through in a second
 
     def __str__(self) -> str:
         memory, speed = format_size(sum(self.memories)), format_size(self.speed)
@@ -56,15 +63,15 @@ class Hardware(Message, frozen=True):
 class Offer(Message, frozen=True):
     """Opens a member's control channel."""
 
-    name: str
+    name: Name
     instance: str  # tells a member that reconnects from another of its name
-    heartbeat_interval: float
+    heartbeat_interval: Annotated[float, Meta(ge=0.05, le=600)]
     hardware: Hardware | None = None  # for the leader to choose a mesh by; a fixed mesh has no choice to make
-    advertise_host: str | None = None
+    advertise_host: Name | None = None
 
 
 class Heartbeat(Message, frozen=True):
-    step_seconds: float = 0.0
+    step_seconds: Seconds = 0.0
     ended: str | None = None  # the ticket of a runner that is gone
 
 
@@ -77,7 +84,7 @@ class Order(Message, frozen=True):
 class Signalled(Message, frozen=True):
     """From a member that got SIGINT or SIGTERM."""
 
-    signal: int
+    signal: Annotated[int, Meta(ge=1, le=64)]
 
 
 class Dismissed(Message, frozen=True):
@@ -95,14 +102,14 @@ class Attach(Message, frozen=True):
 class FreePort(Message, frozen=True):
     """From a worker's child process: where it could run JAX's coordinator."""
 
-    port: int
+    port: Annotated[int, Meta(ge=1, le=65535)]
 
 
 class SharedFolder(Message, frozen=True):
     """The files that a leader serves of one folder."""
 
     name: str
-    files: dict[str, tuple[int, int]]  # size and time of change
+    files: dict[str, tuple[Natural, int]]  # size and time of change
 
 
 class Build(Message, frozen=True):
@@ -112,15 +119,23 @@ class Build(Message, frozen=True):
     shared: dict[str, SharedFolder]  # by the option that names the folder
     coordinator: str
     address: str  # its own, as the others reach it
-    index: int
-    devices: tuple[int, ...]  # how many each process gives
+    index: Natural
+    devices: tuple[Annotated[int, Meta(ge=1)], ...]  # how many each process gives
     digest: str | None  # of the manifest that the leader saw at the model's URL
-    seconds: float  # that are left for loading
+    seconds: Seconds  # that are left for loading
+
+    def __post_init__(self) -> None:
+        if self.index >= len(self.devices):
+            raise ValueError(f"there is no process {self.index} among {len(self.devices)}")
 
 
 class Ready(Message, frozen=True):
     limits: Limits
     description: Description
+
+    def __post_init__(self) -> None:
+        if not all(0 < limit < 2**31 for limit in astuple(self.limits)):
+            raise ValueError(f"no runner has {self.limits}")
 
 
 class Collect(Message, frozen=True):
@@ -139,3 +154,31 @@ class Read(Message, frozen=True):
     folder: str
     file: str
     span: range
+
+
+def check_step(channel: Channel, step: Step) -> None:
+    """A runner takes the arrays' bytes as they are, so another dtype would give wrong numbers and no error."""
+    for name, spec in ARRAYS.items():
+        array = getattr(step, name)
+        if array.dtype != spec.dtype or array.ndim != len(spec.axes):
+            raise channel.refuse(f"a step with {_describe(array)} as its {name}")
+
+
+def check_result(channel: Channel, step: Step, array: np.ndarray) -> None:
+    """It must be what the step's `output` names."""
+    if step.output == Output.SAMPLES:
+        answers = array.dtype == SAMPLE and array.shape == step.rows.shape
+    else:
+        answers = array.dtype == np.float32 and array.shape[:-1] == step.tokens.shape
+    if not answers:
+        raise channel.refuse(f"{_describe(array)}, which does not answer its step")
+
+
+def check_piece(channel: Channel, array: np.ndarray, left: int) -> None:
+    """Of a file, of which `left` bytes are still to come."""
+    if array.dtype != np.uint8 or array.ndim != 1 or not 0 < len(array) <= left:
+        raise channel.refuse(f"{_describe(array)} where up to {left} bytes were due")
+
+
+def _describe(array: np.ndarray) -> str:
+    return f"an array of {array.dtype.name} {list(array.shape)}"

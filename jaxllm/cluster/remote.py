@@ -8,11 +8,11 @@ Where the leader's own process has devices in the mesh, the engine's thread call
 itself would add two hand-overs of the GIL to every step.
 """
 
-import contextlib
 import queue
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.cluster.channel import Channel, encode
+from jaxllm.cluster.channel import BadMessage, Channel, encode
 from jaxllm.cluster.members import Member
-from jaxllm.cluster.messages import Collect, Failed, FreePort, Ready, Result
+from jaxllm.cluster.messages import Collect, Failed, FreePort, Ready, Result, check_result
 from jaxllm.engine.engine import MeshLost
 from jaxllm.engine.step import Description, Limits, Runner, Step
 
@@ -64,7 +64,7 @@ class RemoteRunner:
         self._lock = threading.Lock()  # guards `loss` and `_channels`
         self._channels: dict[int, Channel] = {}
         self._local: Runner | None = None
-        self._in_flight = 0
+        self._in_flight: deque[Step] = deque()
         self._interrupted = False  # whether a crash met a step in flight
 
     def await_ready(self, local: Runner | None = None) -> None:
@@ -103,7 +103,7 @@ class RemoteRunner:
             raise
 
     def submit(self, step: Step) -> None:
-        self._in_flight += 1
+        self._in_flight.append(step)
         frame = encode(step)
         for index in self._channels:
             self.send(index, frame)
@@ -116,11 +116,15 @@ class RemoteRunner:
         if self._local:
             array = self.locally(self._local.collect)
         elif news := self._next(Result, self._step_timeout):
-            array = news[1].array
+            index, array = news[0], news[1].array
+            try:
+                check_result(self._channels[index], self._in_flight[0], array)
+            except BadMessage as error:
+                raise self._abandon(_broke_protocol(self.members[index], error)) from None
         else:
             reason = f"the runners gave no result within --step-timeout, which is {self._step_timeout:g} s"
             raise self._abandon(Loss(reason))
-        self._in_flight -= 1
+        self._in_flight.popleft()
         return array
 
     def close(self) -> None:
@@ -134,21 +138,24 @@ class RemoteRunner:
             if self.loss or self._channels.setdefault(index, channel) is not channel:
                 return
         channel.socket.settimeout(None)
-        with contextlib.suppress(OSError):
+        try:
             while not isinstance(message := channel.receive(Result, FreePort, Ready, Failed), Failed):
                 self._heard.put((index, message))
             member = self.members[
                 index if message.culprit is None or message.culprit >= len(self.members) else message.culprit
             ]
             self.lose(Loss(f"{member} failed: {message.reason}", member, failed=message))
-        self.lose(runner_lost(self.members[index]))
+        except BadMessage as error:
+            self.lose(_broke_protocol(self.members[index], error))
+        except OSError:
+            self.lose(runner_lost(self.members[index]))
 
     def lose(self, loss: Loss) -> None:
         """End the mesh. Any thread may, and the first reason counts."""
         with self._lock:
             if self.loss:
                 return
-            self._interrupted = loss.crash and self._in_flight > 0
+            self._interrupted = loss.crash and bool(self._in_flight)
             self.loss = loss
             for channel in self._channels.values():
                 channel.close()
@@ -172,3 +179,7 @@ class RemoteRunner:
 
 def runner_lost(member: Member) -> Loss:
     return Loss(f"{member} lost its runner", member)
+
+
+def _broke_protocol(member: Member, error: BadMessage) -> Loss:
+    return Loss(f"{member} broke the protocol: {error}", member)

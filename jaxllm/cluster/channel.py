@@ -19,6 +19,8 @@ from typing import Annotated, Any, get_origin
 
 import msgspec
 import numpy as np
+
+from jaxllm.base.errors import Unavailable
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 MAX_BYTES = 1 << 34  # of a message
@@ -37,7 +39,11 @@ class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The base of the cluster's own messages. A dataclass, such as `Step`, can be sent too."""
 
 
-class BadMessage(ConnectionError):
+class Disconnected(Unavailable, ConnectionError):
+    """The channel has ended."""
+
+
+class BadMessage(Disconnected):
     """The other side sent what it should not have, so the channel is of no more use."""
 
 
@@ -125,7 +131,8 @@ class Channel:
         return buffer.data
 
     def _lost(self, error: OSError) -> OSError:
-        return type(error)(f"lost the connection to {self.peer}: {error.strerror or error}")
+        kind = TimeoutError if isinstance(error, TimeoutError) else Disconnected
+        return kind(f"lost the connection to {self.peer}: {error.strerror or error}")
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -79,7 +79,7 @@ def follow(
             _repeat_calls(runner, channel, timed)
         except Exception as error:
             time.sleep(_REPORT_DELAY)
-            log.error("the runner failed: %s", error, exc_info=not isinstance(error, JaxllmError | BadMessage))
+            log.error("the runner failed: %s", error, exc_info=not isinstance(error, JaxllmError))
             channel.send(failure(error))
             while True:  # until the leader closes the channel, which tells that it has read the report
                 channel.receive(Step, Collect)

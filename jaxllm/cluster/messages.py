@@ -16,7 +16,7 @@ from msgspec import Meta
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.sizes import format_size
 from jaxllm.cluster.channel import Channel, Message, Natural
-from jaxllm.engine.step import ARRAYS, SAMPLE, Description, Limits, Output, Step
+from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
 from jaxllm.mesh.hosts import Culprit, describe_error
 
 MISSED_HEARTBEATS = 5  # in a row, after which a member, its child process or its leader counts as lost
@@ -168,6 +168,8 @@ def check_result(channel: Channel, step: Step, array: np.ndarray) -> None:
     """It must be what the step's `output` names."""
     if step.output == Output.SAMPLES:
         answers = array.dtype == SAMPLE and array.shape == step.rows.shape
+    elif step.output == Output.COMPILED:
+        answers = array.dtype == np.int32 and array.shape == (1,) and array[0] in tuple(Compiled)
     else:
         answers = array.dtype == np.float32 and array.shape[:-1] == step.tokens.shape
     if not answers:

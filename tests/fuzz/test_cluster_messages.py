@@ -1,4 +1,4 @@
-"""Whatever a peer sends is either understood, or refused by an error that names the peer."""
+"""Whatever a peer sends is either understood, or refused by a JaxllmError that names the peer."""
 
 import contextlib
 import dataclasses
@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from jaxllm.base.errors import InvalidArgument, JaxllmError
+from jaxllm.base.errors import JaxllmError
 from jaxllm.base.options import Options
 from jaxllm.cluster import follower, handshake, messages
 from jaxllm.cluster.channel import MAX_BYTES, STRANGER_BYTES, BadMessage, Channel, Message, encode
@@ -27,7 +27,7 @@ from jaxllm.cluster.messages import Failed, Hardware, Heartbeat, Offer, Read, Re
 from jaxllm.cluster.remote import RemoteRunner
 from jaxllm.cluster.rollcall import Arrival, Verdict
 from jaxllm.engine.engine import MeshLost
-from jaxllm.engine.step import ARRAYS, SAMPLE, Description, Limits, Output, Step
+from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
 from tests import tiny
 from tests.configs import config_of
 
@@ -118,7 +118,7 @@ def test_a_frame(good, data):
     with hearing(data.draw(frames(*good))) as (channel, _):
         try:
             assert isinstance(channel.receive(*KINDS), KINDS)
-        except ConnectionError as error:
+        except JaxllmError as error:
             assert PEER in str(error) and len(str(error)) < 400 and str(error).isprintable()
 
 
@@ -131,7 +131,7 @@ def test_a_size_that_is_only_claimed_takes_no_memory(frame):
     with hearing(frame) as (channel, _):
         tracemalloc.start()
         try:
-            with pytest.raises(ConnectionError, match=PEER):
+            with pytest.raises(JaxllmError, match=PEER):
                 channel.receive(*KINDS)
             assert tracemalloc.get_traced_memory()[1] < 8 << 20
         finally:
@@ -144,7 +144,7 @@ HANDSHAKES = frames(Challenge("a")) | frames(Proof(bytes(32), "1")).map(encode(C
 @given(HANDSHAKES)
 def test_a_listener_tells_a_stranger_nothing(data):
     with hearing(data, STRANGER_BYTES) as (channel, stranger):
-        with pytest.raises((ConnectionError, InvalidArgument)):
+        with pytest.raises(JaxllmError):
             handshake._shake_hands(channel, "secret", listening=True)
         channel.socket.shutdown(socket.SHUT_WR)
         stranger.receive(Challenge)
@@ -156,13 +156,14 @@ def test_a_listener_tells_a_stranger_nothing(data):
 def test_a_caller_takes_no_stranger_for_its_leader(data):
     with socket.create_server((PEER, 0)) as server, ThreadPoolExecutor() as pool:
         calling = pool.submit(handshake.connect, server.getsockname(), "secret")
-        with server.accept()[0] as stranger, pytest.raises((ConnectionError, InvalidArgument), match=PEER):
+        with server.accept()[0] as stranger, pytest.raises(JaxllmError, match=PEER):
             stranger.sendall(data)
             with contextlib.suppress(OSError):  # the caller has hung up already
                 stranger.shutdown(socket.SHUT_WR)
             calling.result()
 
 
+@settings(deadline=None)  # the first plan imports the models
 @given(one_value_changed(OFFER), frames(Heartbeat(0.1, "a"), messages.Signalled(15)))
 @example(encode(msgspec.structs.replace(OFFER, heartbeat_interval=float("nan"))), b"")
 @example(encode(msgspec.structs.replace(OFFER, hardware=Hardware("cpu", (10**9,), 0.0))), b"")
@@ -171,7 +172,7 @@ def test_a_leader_can_plan_with_any_worker_that_it_admits(offer, then):
     with hearing(offer + then) as (channel, _):
         try:
             leader._answer(channel)
-        except ConnectionError as error:
+        except JaxllmError as error:
             assert PEER in str(error)
     assert all(member["state"] == "offline" for member in leader.status())
     sound = Member("sound", "sound", OFFER, ends=(PEER, PEER))
@@ -196,13 +197,17 @@ def test_a_runner_gets_only_arrays_of_the_declared_kind(name, array):
 @given(st.sampled_from(Output), ANY_ARRAY)
 @example(Output.SAMPLES, np.zeros(2, SAMPLE))
 @example(Output.HIDDEN, np.zeros((2, 3), np.float32))
+@example(Output.COMPILED, np.array([Compiled.READY], np.int32))
+@example(Output.COMPILED, np.array([7], np.int32))
 def test_the_engine_gets_only_a_result_that_answers_its_step(output, array):
     mesh = RemoteRunner([Member("a", "worker 'a'", OFFER)], None, 60)
     with hearing(b"") as (channel, _):
         mesh._channels[0] = channel
         mesh._heard.put((0, Result(array)))
         mesh.submit(dataclasses.replace(STEP, output=output))
-        if (array.dtype, array.ndim, array.shape[:1]) == ((np.float32, 2, (2,)) if output else (SAMPLE, 1, (2,))):
+        kinds = {Output.SAMPLES: (SAMPLE, 1, (2,)), Output.COMPILED: (np.int32, 1, (1,))}
+        fits = (array.dtype, array.ndim, array.shape[:1]) == kinds.get(output, (np.float32, 2, (2,)))
+        if fits and (output != Output.COMPILED or 0 <= array[0] <= 2):
             assert mesh.collect() is array
         else:
             with pytest.raises(MeshLost):
@@ -227,7 +232,7 @@ def test_a_file_request_gets_the_bytes_that_it_names_or_none(shared, frame):
     with hearing(frame) as (channel, worker):
         try:
             read = channel.receive(Read)
-        except ConnectionError as error:
+        except JaxllmError as error:
             assert PEER in str(error)
             return
         send_bytes(channel, read, {"model": shared})

@@ -1,15 +1,11 @@
 """From options to a runner: mesh, plan, kernels, weights, KV pool."""
 
-import contextlib
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from jaxllm.base.host import host_memory
@@ -27,6 +23,7 @@ from jaxllm.mesh.xla_links import XlaLinks
 from jaxllm.models.config import ModelConfig
 from jaxllm.planning.capacity import Device, choose_mesh, plan_model
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
+from jaxllm.runner.compile_cache import enable_compile_cache, replace_damaged_entries
 from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.facts import model_facts
 from jaxllm.runner.network import Network
@@ -54,7 +51,8 @@ def build_runner(
         hosts.check_same(facts, "give every process the same model and options")
     check_context(options, config)
     if hosts.count == 1 or jax.default_backend() != "cpu":  # else only process 0 would gain, and wait for the rest
-        _enable_compile_cache()
+        enable_compile_cache()
+    replace_damaged_entries()
     options, mesh = _place(options, tensors.model.config, hosts, per_process)
     network, params = load_network(options, tensors, mesh, hosts)
     shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
@@ -123,15 +121,3 @@ def _place(
     shape = parse_mesh(options.mesh)
     plan_model(config, shape, options.stage_layers)  # a mesh that the model cannot use should not start JAX
     return options, make_mesh(shape, per_process)
-
-
-def _enable_compile_cache() -> None:
-    """Keep compiled programs between runs, unless the user has said where, or not to."""
-    if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
-        return
-    with contextlib.suppress(OSError, RuntimeError):  # no home, or a read-only one
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxllm" / "xla"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            compilation_cache.set_cache_dir(str(folder))
-            compilation_cache.reset_cache()  # JAX decides once whether it has a cache

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -11,6 +10,7 @@ from jaxllm.api.llm import LLM
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
 from jaxllm.cli.flags import flags, given
+from jaxllm.cli.turns import Command, read_turns
 from jaxllm.engine.sampling import Sampling
 
 
@@ -25,11 +25,11 @@ def command(system: str | None, **values: Any) -> None:
     messages = opening
     with LLM(**given(Options, values)) as llm:
         llm.tokenize([*opening, {"role": "user", "content": "Hello"}])  # a model with no template fails now
-        for line in _lines():
-            if line == "/clear":
+        for turn in read_turns():
+            if turn is Command.CLEAR:
                 messages = opening
                 continue
-            asked, answer = [*messages, {"role": "user", "content": line}], ""
+            asked, answer = [*messages, {"role": "user", "content": turn}], ""
             try:
                 with contextlib.suppress(KeyboardInterrupt):
                     for chunk in llm.stream(asked, sampling=sampling):
@@ -42,12 +42,3 @@ def command(system: str | None, **values: Any) -> None:
                 continue
             click.echo()
             messages = [*asked, {"role": "assistant", "content": answer}]
-
-
-def _lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (gives input() editing and history)
-    with contextlib.suppress(EOFError):
-        while (line := input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip()) not in ("/exit", "/quit"):
-            if line:
-                yield line

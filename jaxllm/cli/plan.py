@@ -13,7 +13,7 @@ from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size, parse_size
 from jaxllm.cli.flags import flags, model_options
-from jaxllm.planning.capacity import USABLE, Device, Placement, choose_mesh, place, possible_shapes
+from jaxllm.planning.capacity import USABLE, Device, Placement, choose_mesh, place, possible_shapes, roomier
 from jaxllm.planning.footprint import float_format
 from jaxllm.runner.opening import open_model
 
@@ -56,16 +56,18 @@ def command(
 
     shapes = [asked] if asked else possible_shapes(config, options, len(devices))
     placements = {shape: place(config, options, devices, shape) for shape in shapes}
-    best = failure = None
+    best = other = failure = None
     try:
         best = choose_mesh(config, options, devices, spares=len(set(sizes)) > 1)
         placements[best.shape] = best
+        other = roomier(config, options, devices, best)
     except InvalidArgument as error:
         failure = error  # the table shows by how much it fails
 
     if as_json:
         meshes = [_as_json(placement, devices) for placement in placements.values()]
-        click.echo(json.dumps({"recommended": str(best.shape) if best else None, "meshes": meshes}, indent=2))
+        report = {"recommended": str(best.shape) if best else None, "meshes": meshes}
+        click.echo(json.dumps(report | {"roomier": _as_json(other[0], devices) if other else None}, indent=2))
     else:
         held = options.quantize or float_format(config, options).name
         if held == "bfloat16" and not config.dtype:
@@ -76,6 +78,8 @@ def command(
         _print_table([row for placement in placements.values() for row in _rows(placement, devices)])
         if best:
             click.echo("\n" + _recommendation(best, len(devices)))
+        if other:
+            click.echo(_alternative(*other))
     if failure:
         raise failure
 
@@ -127,6 +131,12 @@ def _recommendation(best: Placement, count: int) -> str:
     if best.shape.size < count:
         text += f" on device{'s' * (best.shape.size > 1)} {', '.join(map(str, best.devices))}"
     return f"{text}\nIt has room for {best.kv_tokens:,} tokens of KV cache."
+
+
+def _alternative(other: Placement, slowdown: float) -> str:
+    layers = ",".join(map(str, other.stage_layers))
+    cost = f", but its slowest stage takes {slowdown - 1:.0%} longer" if slowdown >= 1.005 else ""
+    return f"--stage-layers {layers} has room for {other.kv_tokens:,}{cost}."
 
 
 def _as_json(placement: Placement, devices: Sequence[Device]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """What a model costs each device of a mesh, and which mesh to use. Needs only the config, and no device."""
 
+import bisect
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import MeshShape, parse_mesh, shapes_for
@@ -17,6 +18,7 @@ from jaxllm.planning.footprint import Footprint
 USABLE = 0.9  # of a device's memory; the rest is left for activations and the runtime
 ROOMY_TOKENS = 4096  # a mesh that holds less KV cache than this, or than the model's context, is a last resort
 WASTEFUL = 0.2  # a mesh with a larger share of padding is avoided
+ROOMIER, SLOWER = 1.5, 1.2  # other layers are worth naming for this much more KV cache, at this cost or less
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def place(
     hosts = {host: order for order, host in enumerate(dict.fromkeys(device.host for device in devices))}
     order = sorted(chosen or range(shape.size), key=lambda index: (hosts[devices[index].host], index))
     used = [devices[index] for index in order]
-    stages = [used[first : first + shape.tensor] for first in range(0, shape.size, shape.tensor)]
+    stages = _stages(used, shape)
     needed = _needed_tokens(options)
     roomy = options.kv_cache_tokens or options.max_context or min(ROOMY_TOKENS, config.max_position_embeddings)
     plan = plan_model(config, shape, options.stage_layers)
@@ -134,6 +136,33 @@ def place(
     )
 
 
+def roomier(
+    config: ModelConfig, options: Options, devices: Sequence[Device], placement: Placement
+) -> tuple[Placement, float] | None:
+    """The same mesh with its layers divided for far more KV cache, and how much longer its slowest stage takes."""
+    shape = placement.shape
+    if options.stage_layers or shape.stages == 1:
+        return None
+    stages = _stages([devices[index] for index in placement.devices], shape)
+    plan, head = plan_model(config, shape), build_model(config).dimensions().head_cost
+
+    def slowest(counts: Sequence[int]) -> float:
+        work = [*counts[:-1], counts[-1] + head]
+        return max(layers / device.speed for layers, stage in zip(work, stages, strict=True) for device in stage)
+
+    def too_slow(tokens: int) -> bool:
+        counts = _divide(config, options, plan, stages, tokens)
+        return counts is None or slowest(counts) > SLOWER * slowest(placement.stage_layers)
+
+    most = max(device.memory for stage in stages for device in stage) // placement.shares[0].kv_per_token
+    sizes = range(math.ceil(ROOMIER * placement.kv_tokens), shape.stages * most, PAGE_SIZE)
+    if not sizes or too_slow(sizes[0]):
+        return None
+    counts = _divide(config, options, plan, stages, sizes[bisect.bisect_left(sizes, True, key=too_slow) - 1])
+    other = place(config, replace(options, stage_layers=counts), devices, shape, placement.devices)
+    return other, slowest(other.stage_layers) / slowest(placement.stage_layers)
+
+
 def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str) -> list[Share]:
     """Each device's share, stage by stage. Of `options`, dtype, quantize, kernels and sync_dtype count."""
     cost, last = Footprint(config, options, plan, platform == "cpu"), plan.shape.stages - 1
@@ -146,6 +175,10 @@ def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str
             padding = weights - cost.ends(stage, rank) - cost.layer(rank) * len(layers)
             parts.append(Share(layers, weights, padding, cost.kv() * plan.slots, *traffic))
     return parts
+
+
+def _stages(used: list[Device], shape: MeshShape) -> list[list[Device]]:
+    return [used[first : first + shape.tensor] for first in range(0, shape.size, shape.tensor)]
 
 
 def _needed_tokens(options: Options) -> int:

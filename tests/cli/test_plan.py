@@ -42,6 +42,19 @@ def test_a_list_of_sizes_as_json(plan):
     assert small["weights"] < 12 << 30 < large["weights"] < 48e9
 
 
+def test_layers_with_far_more_room_are_named(plan):
+    flags = "--platform cpu --memory 64GB,32GB,16GB --quantize int4"
+    assert plan(LLAMA_3_70B, flags)[1].splitlines()[-3:] == [
+        "Recommended: --mesh 3x1 --stage-layers 27,27,26",
+        "It has room for 6,944 tokens of KV cache.",
+        "--stage-layers 32,32,16 has room for 42,576, but its slowest stage takes 18% longer.",
+    ]
+    named, asked = (json.loads(plan(LLAMA_3_70B, f"{flags} --json {x}")[1]) for x in ("", "--stage-layers 32,32,16"))
+    assert asked["meshes"] == [named["roomier"]] and asked["roomier"] is None
+    assert "--stage-layers 32,32,16\n" in plan(LLAMA_3_70B, f"{flags} --kv-cache-tokens 42576")[1]
+    assert plan(LLAMA_3_70B, "--platform cpu --memory 64GB,64GB --quantize int4")[1].count("has room") == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -120,7 +120,7 @@ def _build(worker: WorkerOptions, build: Build, call_leader: Callable[[], Channe
         source = source_in(folders.get("model") or open_pinned(options.model, options.revision, build.digest))
         source.file("config.json")
         if "adapter" not in folders:
-            return source, options.adapter
+            return source, None
         folders["adapter"].fetch(dict.fromkeys(build.shared["adapter"].files))
         return source, str(folders["adapter"].root)
 

@@ -26,6 +26,7 @@ from jaxllm.engine.engine import Engine, MeshLost
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.mesh.gloo import ADDRESS_ADVICE
+from jaxllm.mesh.hosts import describe_error
 from jaxllm.planning.sizing import check_context
 from jaxllm.runner.opening import open_model, open_tokenizer
 from jaxllm.runner.startup import make_engine
@@ -87,7 +88,7 @@ class ElasticPolicy:
                 engine.replace_runner(mesh := self._form(mesh.members))
         except Exception as error:
             log.exception("the leader met a bug")
-            engine.close(Unavailable(f"the leader stopped: {error}"))
+            engine.close(Unavailable(f"the leader stopped: {describe_error(error)}"))
 
     def _watch(self, mesh: RemoteRunner) -> Loss:
         """Wait for the mesh to end, or end it once settled workers make a better one."""
@@ -153,7 +154,9 @@ class ElasticPolicy:
         seats, port = self._assignment.seats, mesh.hear_all(FreePort)[0].port
         host, devices = seats[0].address, tuple(seat.devices for seat in seats)
         coordinator = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        options, shared = asdict(self._assignment.options), self.leader.shared
+        # Workers tokenize nothing, and get the adapter from here, so they need not see either's URL.
+        options = asdict(replace(self._assignment.options, tokenizer=None, chat_template=None, adapter=None))
+        shared = self.leader.shared
         left = max(deadline - time.monotonic(), 0)
         for index, seat in enumerate(seats):
             mesh.send(index, Build(options, shared, coordinator, seat.address, index, devices, self._digest, left))

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.jsonfile import read_json
+from jaxllm.base.options import public_name
 from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.messages import Failed, Read, Result, SharedFolder, check_piece
 from jaxllm.weights.checkpoint import MANIFEST, WEIGHTS
@@ -42,7 +43,9 @@ def share_adapter(name: str) -> SharedFolder:
     except InvalidArgument as error:
         raise InvalidArgument(f"cannot open the adapter: {error}") from None
     if not folder.file(_ADAPTER_CONFIG):
-        raise InvalidArgument(f"adapter {name} has no {_ADAPTER_CONFIG}; give a folder from peft's save_pretrained()")
+        raise InvalidArgument(
+            f"adapter {public_name(name)} has no {_ADAPTER_CONFIG}; give a folder from peft's save_pretrained()"
+        )
     files = (_ADAPTER_CONFIG, next(filter(folder.file, _ADAPTER_WEIGHTS), None))
     stamps = {file: stamp for file in files if file and (stamp := _stamp(folder.local(file)))}
     return SharedFolder(name if folder.root == _root(name) else str(folder.root), stamps)
@@ -74,7 +77,9 @@ def open_pinned(model: str, revision: str | None, digest: str | None) -> Folder:
     """A model that each worker downloads itself. A URL's cache is named by the digest of its manifest."""
     folder = open_folder(model, revision)
     if digest and folder.root.name != digest:
-        raise Unavailable(f"{model} has been replaced since the leader started; put it back, or restart the leader")
+        raise Unavailable(
+            f"{public_name(model)} has been replaced since the leader started; put it back, or restart the leader"
+        )
     return folder
 
 

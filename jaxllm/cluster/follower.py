@@ -8,6 +8,7 @@ with which `follow` opens the second channel, loads a runner, and repeats the en
 import contextlib
 import logging
 import time
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import wait
 
@@ -26,6 +27,7 @@ from jaxllm.cluster.messages import (
     failure,
 )
 from jaxllm.engine.step import Runner, Step
+from jaxllm.mesh.hosts import with_public_urls
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +81,8 @@ def follow(
             _repeat_calls(runner, channel, timed)
         except Exception as error:
             time.sleep(_REPORT_DELAY)
-            log.error("the runner failed: %s", error, exc_info=not isinstance(error, JaxllmError))
+            trace = "" if isinstance(error, JaxllmError) else f"\n{traceback.format_exc().rstrip()}"
+            log.error("the runner failed: %s", with_public_urls(f"{error}{trace}"))
             channel.send(failure(error))
             while True:  # until the leader closes the channel, which tells that it has read the report
                 channel.receive(Step, Collect)

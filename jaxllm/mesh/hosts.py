@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,10 +15,12 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.options import public_name
 
 T = TypeVar("T")
 
 _BLOCK = 1024  # bytes; a message that fits takes one round
+_URL = re.compile(r"""\b\w+://\S*[^\s'",;:.)]""")  # without the punctuation that follows it
 
 
 class Culprit(Exception):
@@ -29,8 +32,13 @@ class Culprit(Exception):
 
 
 def describe_error(error: BaseException) -> str:
-    """For another process, which will not see its traceback."""
-    return str(error) if isinstance(error, JaxllmError) else f"{type(error).__name__}: {error}"
+    """For another process, which will not see its traceback, and may pass it to clients."""
+    return with_public_urls(str(error) if isinstance(error, JaxllmError) else f"{type(error).__name__}: {error}")
+
+
+def with_public_urls(text: str) -> str:
+    """A library's error may quote a URL with its password or signature."""
+    return _URL.sub(lambda url: public_name(url[0]), text)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Joins jax.distributed, from flags or from a job's environment. Only `join` imports JAX."""
 
+import contextlib
 import logging
 import os
 import re
@@ -13,6 +14,7 @@ from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.host import is_loopback
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.version import VERSION
+from jaxllm.cluster.proxy import direct_to_all
 from jaxllm.cluster.rollcall import Arrival, reach_coordinator, roll_call
 from jaxllm.mesh.hosts import all_hosts
 
@@ -115,6 +117,9 @@ def join(
         if process:  # wait for JAX's coordinator here: after a refusal, JAX would sleep for a second or more
             reach_coordinator(host, port, cluster.join_timeout).close()
     jax.config.update("jax_enable_preemption_service", False)  # it swallows SIGTERM
+    os.environ.update(direct_to_all(os.environ))
+    with contextlib.suppress(AttributeError):
+        jax.config.update("jax_check_proxy_envs", False)  # its warning no longer applies
     try:
         jax.distributed.initialize(
             cluster.coordinator,
@@ -158,19 +163,30 @@ def _from_job(environment: Mapping[str, str]) -> dict[str, Any]:
     else:
         return {}
     port = get("JAX_COORDINATOR_PORT") or 61440 + job % 4096
-    visible = get("CUDA_VISIBLE_DEVICES")
-    bound = visible is not None and "," not in visible  # the scheduler gave this task a GPU of its own
+    own = None if alone or local is None else _own_devices(int(local), environment)
     return {
         "coordinator": get("JAX_COORDINATOR_ADDRESS") or (host and f"{host}:{port}"),
         "num_processes": int(count),
         "process_id": int(process),
-        "local_device_ids": get("JAX_LOCAL_DEVICE_IDS") or (None if alone or bound else local),
+        "local_device_ids": get("JAX_LOCAL_DEVICE_IDS") or own,
     }
 
 
+def _own_devices(local_rank: int, environment: Mapping[str, str]) -> list[int] | None:
+    """The GPUs of a task that shares its host, numbered among those that it sees. None is all of them."""
+    each = int(environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] or 1) or 1  # such as 2, or a100:2
+    share = range(local_rank * each, (local_rank + 1) * each)
+    if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(share)
+    count = len(visible.replace(",", " ").split())
+    # A launcher that confines a task to its GPUs numbers them from 0, so a rank may lie beyond what the task sees.
+    return [device % count for device in share] if count > each else None
+
+
 def _index_in_pod(environment: Mapping[str, str]) -> int | None:
-    """The process's number in a TPU pod of several hosts, or in an indexed Kubernetes Job."""
-    if "," in environment.get("TPU_WORKER_HOSTNAMES", ""):
+    """The process's number in a TPU pod of several hosts or slices, or in an indexed Kubernetes Job."""
+    peers = environment.get("TPU_PROCESS_ADDRESSES", environment.get("TPU_WORKER_HOSTNAMES", ""))  # in JAX's order
+    if "," in peers or (peers and int(environment.get("MEGASCALE_NUM_SLICES") or 1) > 1):
         return int(environment.get("TPU_WORKER_ID", "0"))
     if "KUBERNETES_SERVICE_HOST" in environment and "JOB_COMPLETION_INDEX" in environment:
         return int(environment["JOB_COMPLETION_INDEX"])

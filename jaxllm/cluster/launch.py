@@ -15,6 +15,7 @@ from typing import IO
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import physical_cores
+from jaxllm.cluster.proxy import direct_to
 
 FAILURE_SECONDS = 5.0  # after one process fails, for the others to say why
 GRACE_SECONDS = 10.0  # after they are told to stop, before they are killed
@@ -111,6 +112,7 @@ def _environment(address: str, count: int, index: int) -> dict[str, str]:
         "OMPI_COMM_WORLD_LOCAL_SIZE": str(count),
         "OMPI_COMM_WORLD_LOCAL_RANK": str(index),
         "PYTHONUNBUFFERED": "1",
+        **direct_to(address.rpartition(":")[0], os.environ),
     }
 
 

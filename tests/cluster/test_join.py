@@ -1,3 +1,4 @@
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -5,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
-from jaxllm.cluster.join import ClusterOptions, find_cluster
+from jaxllm.cluster.join import ClusterOptions, find_cluster, join
 from jaxllm.cluster.launch import free_port
 from jaxllm.cluster.rollcall import Arrival, reach_coordinator, roll_call
 
@@ -41,10 +42,38 @@ MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORL
         ({"KUBERNETES_SERVICE_HOST": "api", "JOB_COMPLETION_INDEX": "1"}, (None, 1), None),
         (SLURM, (None, 1), None),
         ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "1"}, (), (None, None, 1)),
+        ({"TPU_PROCESS_ADDRESSES": "a:8471,b:8471", "TPU_WORKER_ID": "1"}, (), (None, None, 1)),
+        ({"TPU_PROCESS_ADDRESSES": "a:8471", "TPU_WORKER_HOSTNAMES": "a,b"}, (), None),  # JAX would count one
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, (), (None, None, 0)),
     ],
 )
 def test_finding_the_cluster(environment, flags, expected):
     assert find_cluster(ClusterOptions(*flags), environment) == (expected and ClusterOptions(*expected))
+
+
+def slurm_task(rank):
+    return SHARED | {"SLURM_STEP_NUM_TASKS": "5", "SLURM_STEP_TASKS_PER_NODE": "1,4", "SLURM_LOCALID": str(rank)}
+
+
+def mpi_task(rank):
+    return MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": str(rank)}
+
+
+@pytest.mark.parametrize("task", [slurm_task, mpi_task])
+@pytest.mark.parametrize(
+    ("visible", "each", "expected"),
+    [
+        ("0,1", "", [(0,), (1,), (0,), (1,)]),
+        ("GPU-a,GPU-b,GPU-c,GPU-d", "", [(0,), (1,), (2,), (3,)]),
+        ("3", "", [None] * 4),
+        ("", "", [None] * 4),
+        ("0,1", "2", [None] * 4),  # both are its own
+        ("0,1,2,3,4,5,6,7", "a100:2", [(0, 1), (2, 3), (4, 5), (6, 7)]),
+    ],
+)
+def test_tasks_that_share_a_host_ask_for_devices_that_they_see(task, visible, each, expected):
+    gpus = {"CUDA_VISIBLE_DEVICES": visible, "SLURM_GPUS_PER_TASK": each}
+    assert [find_cluster(ClusterOptions("a:1"), task(rank) | gpus).local_device_ids for rank in range(4)] == expected
 
 
 @pytest.mark.parametrize(
@@ -62,6 +91,17 @@ def test_finding_the_cluster(environment, flags, expected):
 def test_bad_flags(flags, message):
     with pytest.raises(InvalidArgument, match=message):
         find_cluster(ClusterOptions(*flags), {})
+
+
+def test_a_tpu_pod_is_left_to_jax_to_find(monkeypatch):
+    def initialize(*place, cluster_detection_method, **options):
+        raise RuntimeError(f"asked for {place} by {cluster_detection_method}")
+
+    monkeypatch.setattr("jax.distributed.initialize", initialize)
+    monkeypatch.setattr("jax.config.update", lambda name, value: None)
+    monkeypatch.setattr("os.environ", {"TPU_PROCESS_ADDRESSES": "a:8471,b:8471", "TPU_WORKER_ID": "1"})
+    with pytest.raises(Unavailable, match=r"\(None, None, None, None\) by None; give coordinator"):
+        join(find_cluster(ClusterOptions(), os.environ))
 
 
 def call(members, timeout=60, port=None):
@@ -120,13 +160,31 @@ def test_a_health_check_is_not_a_process():
         assert call([(1, {}), (2, {})], port=port) + first.result() == [HOST] * 3
 
 
-def test_the_kubernetes_manifest():
+def manifest(name):
     validator, yaml = pytest.importorskip("kubernetes_validate"), pytest.importorskip("yaml")
-    from jaxllm.cli.serve import command
-
-    documents = list(yaml.safe_load_all((Path(__file__).parents[2] / "examples" / "kubernetes.yaml").read_text()))
+    documents = list(yaml.safe_load_all((Path(__file__).parents[2] / "examples" / name).read_text()))
     for document in documents:
         validator.validate(document, "1.32", strict=True)
+    return documents
+
+
+def test_the_kubernetes_job_has_what_jax_asks_for():
+    parts = {document["kind"]: document for document in manifest("kubernetes-job.yaml")}
+    job, service, binding = parts["Job"], parts["Service"], parts["RoleBinding"]
+    pod = job["spec"]["template"]["spec"]
+    assert job["spec"]["completionMode"] == "Indexed" and job["spec"]["parallelism"] == job["spec"]["completions"]
+    assert (pod["subdomain"], service["spec"]["clusterIP"]) == (service["metadata"]["name"], "None")
+    assert service["spec"]["selector"] == {"job-name": job["metadata"]["name"]}
+    assert pod["serviceAccountName"] == binding["subjects"][0]["name"] == parts["ServiceAccount"]["metadata"]["name"]
+    assert binding["roleRef"]["name"] == parts["Role"]["metadata"]["name"]
+    rights = {(verb, kind) for rule in parts["Role"]["rules"] for verb in rule["verbs"] for kind in rule["resources"]}
+    assert rights == {("list", "pods"), ("get", "jobs")}
+
+
+def test_the_kubernetes_manifest():
+    from jaxllm.cli.serve import command
+
+    documents = manifest("kubernetes.yaml")
     (hosts,) = (document["spec"] for document in documents if document["kind"] == "StatefulSet")
     arguments = hosts["template"]["spec"]["containers"][0]["args"]
     flags = command.make_context("serve", [word.replace("$(POD_INDEX)", "1") for word in arguments]).params

@@ -19,9 +19,9 @@ from typing import Annotated, Any, get_origin
 
 import msgspec
 import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from jaxllm.base.errors import Unavailable
-from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 MAX_BYTES = 1 << 34  # of a message
 STRANGER_BYTES = 4096  # of a message from a side that has not proved who it is

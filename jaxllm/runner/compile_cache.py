@@ -49,7 +49,7 @@ def replace_damaged_entries() -> None:
             log.debug("deleted %s from the compile cache: %s", cache_key, error)
             return None, None
 
-    private.get_executable_and_time = read_or_delete  # type: ignore[assignment]
+    private.get_executable_and_time = read_or_delete
 
 
 def _delete(key: str) -> bool:

@@ -99,12 +99,15 @@ def frames(*good):
 @contextlib.contextmanager
 def hearing(data, max_bytes=MAX_BYTES):
     """A channel whose peer has sent `data` and no more, and the peer's own end."""
-    with socket.create_server((PEER, 0)) as server, socket.create_connection(server.getsockname(), 60) as theirs:
-        with server.accept()[0] as ours:
-            ours.settimeout(60)
-            theirs.sendall(data)
-            theirs.shutdown(socket.SHUT_WR)
-            yield Channel(ours, max_bytes), Channel(theirs)
+    with (
+        socket.create_server((PEER, 0)) as server,
+        socket.create_connection(server.getsockname(), 60) as theirs,
+        server.accept()[0] as ours,
+    ):
+        ours.settimeout(60)
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        yield Channel(ours, max_bytes), Channel(theirs)
 
 
 def test_every_message_has_a_seed():

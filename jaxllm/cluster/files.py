@@ -77,9 +77,7 @@ def open_pinned(model: str, revision: str | None, digest: str | None) -> Folder:
     """A model that each worker downloads itself. A URL's cache is named by the digest of its manifest."""
     folder = open_folder(model, revision)
     if digest and folder.root.name != digest:
-        raise Unavailable(
-            f"{public_name(model)} has been replaced since the leader started; put it back, or restart the leader"
-        )
+        raise Unavailable(f"{folder.name} has been replaced since the leader started; restore it or restart the leader")
     return folder
 
 

@@ -69,7 +69,7 @@ def test_the_clusters_own_errors(store):
         open_pinned(store.signed, None, "another digest")
     with pytest.raises(JaxllmError, match="has no adapter_config") as no_adapter:
         share_adapter(store.signed)
-    assert SECRET not in f"{replaced.value} {no_adapter.value}"
+    assert SECRET not in f"{failure(replaced.value).reason} {no_adapter.value}"
 
 
 def test_a_report_keeps_all_but_a_urls_secrets():

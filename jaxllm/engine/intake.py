@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxllm.base.abandon import check_abandoned
-from jaxllm.base.arrays import as_ids
 from jaxllm.base.declare import boolean, refuse
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.lists import as_ids
 from jaxllm.engine.adjustments import bias_table
 from jaxllm.engine.batch import Kind
 from jaxllm.engine.generation import Generation

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from typing import Any
 
 from jaxllm.api.rpc import inference_pb2 as pb
-from jaxllm.base.arrays import as_ids
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.lists import as_ids
 from jaxllm.base.request_json import JsonReader
 from jaxllm.engine.intake import is_chat
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage

@@ -8,11 +8,12 @@ with which `follow` opens the second channel, loads a runner, and repeats the en
 import contextlib
 import logging
 import time
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import wait
 
 from jaxllm.base.errors import JaxllmError
-from jaxllm.cluster.channel import Channel
+from jaxllm.cluster.channel import BadMessage, Channel
 from jaxllm.cluster.messages import (
     MISSED_HEARTBEATS,
     Attach,
@@ -22,9 +23,11 @@ from jaxllm.cluster.messages import (
     Order,
     Ready,
     Result,
+    check_step,
     failure,
 )
 from jaxllm.engine.step import Runner, Step
+from jaxllm.mesh.hosts import with_public_urls
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +81,8 @@ def follow(
             _repeat_calls(runner, channel, timed)
         except Exception as error:
             time.sleep(_REPORT_DELAY)
-            log.error("the runner failed: %s", error, exc_info=not isinstance(error, JaxllmError))
+            trace = "" if isinstance(error, JaxllmError) else f"\n{traceback.format_exc().rstrip()}"
+            log.error("the runner failed: %s", with_public_urls(f"{error}{trace}"))
             channel.send(failure(error))
             while True:  # until the leader closes the channel, which tells that it has read the report
                 channel.receive(Step, Collect)
@@ -89,10 +93,13 @@ def _repeat_calls(runner: Runner, channel: Channel, timed: Callable[[float], Non
     while True:
         try:
             message = channel.receive(Step, Collect)
+        except BadMessage:
+            raise
         except OSError:
             return
         began = time.perf_counter()
         if isinstance(message, Step):
+            check_step(channel, message)
             runner.submit(message)
             busy += time.perf_counter() - began
             continue

@@ -15,7 +15,7 @@ from jaxllm.models.settings import require
 log = logging.getLogger(__name__)
 
 # Settings that change the result, each with the one value that is implemented.
-_FIXED = {
+_FIXED: dict[str, object] = {
     "add_cross_attention": False,
     "attention_chunk_size": None,
     "configuration_files": [],

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -125,7 +126,8 @@ def _from_json(path: Path, config: Settings, family: str) -> Tokenizer:
         _mark_spaces(backend, config.flag("add_prefix_space", True), config.flag("legacy", False))
     elif family in ("GPT2", "Qwen2"):
         rules = backend.pre_tokenizer
-        for rule in rules if isinstance(rules, pre_tokenizers.Sequence) else [rules]:
+        parts: Any = rules if isinstance(rules, pre_tokenizers.Sequence) else [rules]
+        for rule in parts:
             if isinstance(rule, pre_tokenizers.ByteLevel):
                 rule.add_prefix_space = config.flag("add_prefix_space", rule.add_prefix_space)
     return backend

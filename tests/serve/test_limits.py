@@ -9,13 +9,14 @@ import httpx
 import pytest
 
 from benchmarks.bad_requests import BODIES, grpc_cases, grpc_status, json_cases
-from jaxllm import InvalidArgument
+from jaxllm import Client, InvalidArgument
 from jaxllm.api.rpc.connection import INFERENCE
 from jaxllm.base.request_json import MAX_DEPTH, MAX_OBJECTS, MAX_VALUES, JsonReader, parse_object
 from jaxllm.serve.batch import run_jobs
 from jaxllm.serve.jobs import Results, read_jobs
 from jaxllm.serve.openai_request import CompletionBody, read_request
 from tests import tiny
+from tests.serve.servers import counting_server
 
 seeds = pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 
@@ -71,6 +72,16 @@ def test_a_long_text_among_ids_is_refused_without_the_memory_for_an_array_of_tex
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
+
+
+def test_a_message_past_the_servers_limit_is_not_overload_which_a_batch_would_retry_for_ever(tiny_llama):
+    with (
+        counting_server(tiny_llama, "--max-message-mib=1") as server,
+        Client(server.ready().address, timeout=60) as client,
+        pytest.raises(InvalidArgument, match="--max-message-mib") as caught,
+    ):
+        client.generate("a" * 2**21)
+    assert caught.value.code == "too_large"
 
 
 def test_json_up_to_each_limit_is_read_and_one_more_is_not():

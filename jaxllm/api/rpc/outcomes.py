@@ -66,6 +66,8 @@ def statuses_of(error: JaxllmError) -> Statuses:
 
 def error_for(status: StatusCode, message: str, param: str | None, code: str | None) -> JaxllmError:
     """The error that a server reported."""
+    if status == StatusCode.RESOURCE_EXHAUSTED and not code and "larger than max" in message:  # gRPC's own refusal
+        return TooLarge(f"{message}; send less at a time, or raise the server's --max-message-mib")
     kind = next((kind for kind, statuses in _STATUSES.items() if statuses.grpc == status), JaxllmError)
     if kind is JaxllmError:  # with no code it is not from jaxllm, and must not pass for the fault of one request
         code = code or status.name.lower()

@@ -22,7 +22,7 @@ MAX_CHOICES = 1024  # prompts times n
 
 # In a jobs file these are columns of a data set, but other servers take them for options.
 _EMPTY: tuple[Any, ...] = {}, ""
-_UNSUPPORTED = UNSUPPORTED | dict.fromkeys(("reasoning", "thinking", "think", "system", "options"), _EMPTY)
+_UNSUPPORTED = UNSUPPORTED | dict.fromkeys(("reasoning", "thinking", "think", "system", "options", "format"), _EMPTY)
 
 _Flag = Annotated[StrictBool, Field(description="true or false")]
 _Object = BeforeValidator(without_nulls), Field(description="an object")

@@ -47,6 +47,16 @@ def test_the_docs_say_what_becomes_of_each_field():
                 kind.read(body | {name: "x"})
 
 
+@pytest.mark.parametrize(
+    "field",
+    [{"format": "json"}, {"num_predict": 5}, {"stop_strings": ["a"]}, {"no_stop_trim": True}, {"sampling_seed": 1}],
+    ids=str,
+)
+def test_another_servers_option_is_refused(field):
+    with pytest.raises(jaxllm.InvalidArgument, match=f"{next(iter(field))} is not supported"):
+        ChatBody.read({"messages": CHAT} | field)
+
+
 def run_job(model, request, folder):
     with closing(Results(folder / "out")) as results:
         run_jobs(model, [Job(1, request)], results, {})

@@ -9,7 +9,7 @@ from typing import Any
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.jsonfile import Settings, read_text
-from jaxllm.text.messages import json_copy, read_messages
+from jaxllm.text.messages import CallForm, json_copy, read_messages
 from jaxllm.text.sandbox import CheckLength, compile_template, run_template
 
 MAX_KWARGS_BYTES = 2**21
@@ -44,8 +44,9 @@ class ChatTemplate:
         continues = options.pop("continue_final_message", False)
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues, **self._special_tokens}
         variables = defaults | options
-        for two_faced in (True, False):  # a template may object to arguments that say they are a string
-            variables["messages"] = checked = read_messages(messages, source, two_faced)
+        objections = []
+        for form in CallForm:
+            variables["messages"] = checked = read_messages(messages, source, form)
             if continues:
                 checked[-1]["content"] += _CUT
             try:
@@ -54,10 +55,10 @@ class ChatTemplate:
             except JaxllmError:
                 raise
             except Exception as error:
-                if not two_faced or not any("tool_calls" in message for message in checked):
-                    raise InvalidArgument(
-                        f"the chat template refused these messages: {error!s:.500}", param="messages"
-                    ) from None
+                objections.append(f"{error!s:.500}")
+                if form is CallForm.NO_NULL or not any("tool_calls" in message for message in checked):
+                    problem = f"the chat template refused these messages: {'; or: '.join(dict.fromkeys(objections))}"
+                    raise InvalidArgument(problem, param="messages") from None
         if continues:
             return _cut(text)
         if options.get("enable_thinking") is False and text.rstrip().endswith("<think>"):

@@ -1,5 +1,6 @@
 """Checks OpenAI-style messages, and puts them in the form that chat templates expect."""
 
+import enum
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -52,18 +53,27 @@ class Arguments(dict[str, Any]):
         return other + self._text
 
 
-def read_messages(messages: Any, source: str, two_faced: bool) -> list[dict[str, Any]]:
-    """A copy for the template `source`. With `two_faced`, it has NULL and Arguments in place of "" and a dict."""
+class CallForm(enum.Enum):
+    """How a template is shown tool calls. They are tried in this order, until it raises nothing."""
+
+    TWO_FACED = enum.auto()  # with NULL and Arguments
+    PARSED = enum.auto()  # with NULL and a dict
+    AS_GIVEN = enum.auto()  # with NULL and the text
+    NO_NULL = enum.auto()  # with "" and a dict; last, since a template that tests for none then drops the calls
+
+
+def read_messages(messages: Any, source: str, form: CallForm) -> list[dict[str, Any]]:
+    """A copy for the template `source`."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
         raise refuse("messages", f"a list of at least one message, and at most {MAX_MESSAGES}", messages)
     checked = [_check_message(message, f"messages[{i}]", source) for i, message in enumerate(messages)]
     copied, reader = json_copy(checked, "messages"), JsonReader()
     for message in copied:
         if message["content"] is None:
-            message["content"] = NULL if two_faced else ""
+            message["content"] = "" if form is CallForm.NO_NULL else NULL
         for call in message.get("tool_calls", ()):
             if isinstance(function := call.get("function"), dict) and isinstance(function.get("arguments"), str):
-                function["arguments"] = _parse_arguments(function["arguments"], reader, two_faced)
+                function["arguments"] = _parse_arguments(function["arguments"], reader, form)
     return copied
 
 
@@ -111,11 +121,13 @@ def _part_text(part: Any, name: str) -> str:
     return part["text"]
 
 
-def _parse_arguments(text: str, reader: JsonReader, two_faced: bool) -> Any:
+def _parse_arguments(text: str, reader: JsonReader, form: CallForm) -> Any:
+    if form is CallForm.AS_GIVEN:
+        return text
     try:
         value = reader.value(text, "the arguments of the tool calls", "messages")
     except InvalidArgument:
         raise
     except ValueError:  # a model wrote them, and may have got them wrong
         return text
-    return Arguments(value, text) if two_faced and isinstance(value, dict) else value
+    return Arguments(value, text) if form is CallForm.TWO_FACED and isinstance(value, dict) else value

@@ -149,7 +149,16 @@ EACH_CALL = "{% for call in m.tool_calls %}{% set a = call.function.arguments %}
 
 
 @pytest.mark.parametrize("test", ["m.content is none", "m['content'] == None", "m.content is not string"])
-@pytest.mark.parametrize("use", ["{{ '(' + a + ')' }}", "{{ a }}", "{{ a if a is string else a | tojson }}"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "{{ '(' + a + ')' }}",
+        "{{ a }}",
+        "{{ a if a is string else a | tojson }}",
+        "{{ a.strip() }}",
+        "{% if a is mapping %}{{ raise_exception('give text') }}{% endif %}{{ a }}",
+    ],
+)
 def test_a_call_without_content_is_written_as_by_transformers(load, test, use):
     """By its renderer: `apply_chat_template` of the latest versions drops the null first, and so loses the call."""
     render = pytest.importorskip("transformers.utils.chat_template_utils").render_jinja_template
@@ -172,6 +181,8 @@ def test_earlier_reasoning_reaches_the_template_under_any_name(load, name):
         ("{{ a | tojson }}", '{"x": "é"}'),
         ("{% for key, value in a | items %}{{ key }}={{ value }}{% endfor %}", "x=é"),
         ("{% if a is string %}{{ raise_exception('parse them') }}{% endif %}{{ a.x }}", "é"),
+        ("{% if m.content is none %}{{ raise_exception('parse them') if a is string else a.x }}{% endif %}", "é"),
+        ("{{ a.x if m.content is string else raise_exception('give text') }}", "é"),
     ],
 )
 def test_templates_that_want_text_content_or_parsed_arguments(load, use, expected):

@@ -17,6 +17,7 @@ Ctrl-C stops an answer. Pasted text is one turn. To send /word to the model, typ
 
 _PASTE_SECONDS = 0.05  # lines that follow each other sooner were not typed
 _COMMAND = re.compile(r"/[A-Za-z?][\w-]*(?:[ \t].*)?")  # which /usr/bin, /* and several lines are not
+_SWITCHES = ("/think", "/no_think")  # Qwen3 reads these in a message
 _EXITS, _HELPS = ("/exit", "/quit"), ("/help", "/?")
 
 
@@ -34,7 +35,7 @@ def read_turns() -> Iterator[str | Command]:
             click.echo(HELP, err=True)
         elif text == Command.CLEAR.value:
             yield Command.CLEAR
-        elif _COMMAND.fullmatch(text):
+        elif _COMMAND.fullmatch(text) and text.split()[0] not in _SWITCHES:
             click.echo(f"{text!r:.60} is not a command, and was not sent. These are:\n{HELP}", err=True)
         elif text:
             yield text.removeprefix("/") if _COMMAND.fullmatch(text[1:]) else text

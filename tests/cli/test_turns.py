@@ -21,6 +21,7 @@ PARAGRAPH = "Explain:\n\n    x = 1\n/help me"
         ("a\n\nb\n/clear\nc\n/quit\nd\n", ["a", "b", Command.CLEAR, "c"], ""),
         ("/help\na", ["a"], "/clear  Start again"),
         ("/claer\n/set x 1\na", ["a"], "'/set x 1' is not a command"),
+        ("/no_think Hi\n/think", ["/no_think Hi", "/think"], ""),
         ("/usr/bin is?\n//no_think Hi\n// a comment\n/", ["/usr/bin is?", "/no_think Hi", "// a comment", "/"], ""),
     ],
 )

@@ -1,7 +1,7 @@
 """Runs a chat template in jinja2's sandbox, with limits on its time and on what it builds.
 
 A thread cannot be stopped from outside. So a template is compiled with calls to its `_Watch`: at each turn of a loop,
-in each macro, and around each operator that joins text.
+in each macro, and around each filter, call and operator that builds text.
 """
 
 import json
@@ -90,7 +90,7 @@ class _AddWatches(NodeTransformer):
         node = self.generic_visit(node)
         if isinstance(node, nodes.For | nodes.Macro):
             node.body.insert(0, nodes.ExprStmt(self._around(nodes.Const(None))).set_lineno(node.lineno))
-        return self._around(node) if isinstance(node, nodes.Add | nodes.Concat) else node
+        return self._around(node) if isinstance(node, nodes.Add | nodes.Concat | nodes.Mod | nodes.Filter) else node
 
     def _around(self, value: nodes.Expr) -> nodes.Node:
         return nodes.Filter(value, "_watched", [], [], None, None, lineno=value.lineno)
@@ -98,6 +98,9 @@ class _AddWatches(NodeTransformer):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
+
+    def call(self, context: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _watched(context, super().call(context, callee, *args, **kwargs))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         """These two can make a huge value in one go, so it is measured beforehand."""

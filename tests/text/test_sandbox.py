@@ -39,10 +39,14 @@ def test_a_loop_ends_with_its_caller(load, monkeypatch):
         "{{ 9 ** (9 ** 99) }}",
         "{% set s = namespace(a='a') %}" + FOREVER.replace("BODY", "{% set s.a = s.a + s.a %}"),
         "{% set s = namespace(a='a') %}" + FOREVER.replace("BODY", "{% set s.a = s.a ~ s.a %}"),
+        *(
+            "{% set s = namespace(a='a' * 999) %}{% for _ in range(17) %}{% set s.a = " + doubled + " %}{% endfor %}"
+            for doubled in ("[s.a, s.a] | join", "''.join([s.a, s.a])", "'%s%s' % (s.a, s.a)")
+        ),
         FOREVER.replace("BODY", "a" * 999),
         "{% set s %}{% for a in range(99999) %}" + "a" * 9999 + "{% endfor %}{% endset %}",
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_huge_value_is_never_built(load, template):
     tokenizer = load("bytes", chat_template=template)

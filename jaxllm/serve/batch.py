@@ -18,6 +18,7 @@ from jaxllm.api.prompts import samplings, split_conversations, split_prompts
 from jaxllm.api.rpc.outcomes import Unauthenticated
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, as_jaxllm_error
 from jaxllm.base.progress import progress
+from jaxllm.engine.intake import is_chat
 from jaxllm.engine.outputs import Completion
 from jaxllm.engine.sampling import SAMPLING_NAMES
 from jaxllm.serve.body import CONVERSATION_SCHEMA, UNSUPPORTED, Body
@@ -121,9 +122,12 @@ def _tasks(model: Any, job: Job, defaults: Mapping[str, Any]) -> list[Callable[[
     template_kwargs = body.with_thinking(body.template_kwargs)
     if messages is None:
         check_kwargs(template_kwargs)  # no template reads them, but their limits hold
-    method = model.generate if messages is None else partial(model.chat, template_kwargs=template_kwargs)
+    chat = partial(model.chat, template_kwargs=template_kwargs)  # also for a conversation that is given as a prompt
     chosen = samplings(len(prompts), None, {**defaults, **body.sampling_options()})
-    return [partial(method, one, sampling=sampling) for one, sampling in zip(prompts, chosen, strict=True)]
+    return [
+        partial(chat if is_chat(one) else model.generate, one, sampling=sampling)
+        for one, sampling in zip(prompts, chosen, strict=True)
+    ]
 
 
 def _answer(task: Callable[[], Completion]) -> Completion | JaxllmError:

@@ -95,4 +95,5 @@ def test_thinking_is_switched_off(llm, monkeypatch, tmp_path, fields, off):
     expected = llm.tokenize("Hello" + "<think></think>" * off)
     request = {"messages": CHAT, "max_tokens": 0, **fields}
     assert next(ChatBody.read(request).generations(intake)).tokens == expected
-    assert run_job(llm, request, tmp_path)["usage"]["prompt_tokens"] == len(expected)
+    for job in (request, request | {"messages": None, "prompt": CHAT}):
+        assert run_job(llm, job, tmp_path)["usage"]["prompt_tokens"] == len(expected)

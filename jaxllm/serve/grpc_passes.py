@@ -20,6 +20,7 @@ from jaxllm.engine.passes import Pass
 from jaxllm.engine.request import Pinned
 from jaxllm.models.config import ModelConfig
 from jaxllm.serve.call import Call, forget_frames
+from jaxllm.serve.resources import LARGE_BYTES
 
 MAX_SESSIONS = 1024
 _BYTES_PER_VALUE = 12  # as a message, as an array, and as float32
@@ -78,6 +79,10 @@ class Sessions:
                             reply.forward.CopyFrom(
                                 await forward(call, await admit(call, request.forward), pinned, timeout)
                             )
+                        if reply.ByteSize() >= LARGE_BYTES:  # it counts as held until the caller has taken it
+                            yield reply
+                            data = request = reply = None  # type: ignore[assignment]
+                            continue
                 except (InvalidArgument, Overloaded) as error:  # these leave the session as it was
                     reply.error_code, reply.error = statuses_of(error).grpc.value[0], str(error)
                     reply.param, reply.code = error.param or "", error.code

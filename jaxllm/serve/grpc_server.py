@@ -40,9 +40,13 @@ _GRPC_OPTIONS = {
 
 
 def _handler(service: Service, method: MethodDescriptor, answer: Any, door: Door) -> grpc.RpcMethodHandler:
-    """It reads the request itself, as bytes, so that the key is checked before that, and the size before parsing."""
+    """On the wire a single message is a stream of one, so every method is handled as two streams of bytes.
 
-    async def handle(_: Any, context: grpc.aio.ServicerContext) -> bytes | None:
+    That way the key is checked before a request is read, its size before it is parsed, and a reply counts as held
+    until the caller has taken it.
+    """
+
+    async def handle(_: Any, context: grpc.aio.ServicerContext) -> None:
         new_call = partial(service.call, method.name, dict(context.invocation_metadata()))
 
         async def read_next() -> bytes | None:
@@ -63,7 +67,7 @@ def _handler(service: Service, method: MethodDescriptor, answer: Any, door: Door
                     del data
                 if method.server_streaming:
                     return await _write(answer(call, request), context)
-                return (await answer(call, request)).SerializeToString()
+                return await _send(await answer(call, request), context)
         except CallerLeft:
             raise asyncio.CancelledError from None
         except JaxllmError as error:
@@ -72,20 +76,22 @@ def _handler(service: Service, method: MethodDescriptor, answer: Any, door: Door
             context.set_trailing_metadata([(key, value) for key, value in trailers.items() if value])
             context.set_details(str(error).encode(errors="backslashreplace")[:2000].decode(errors="ignore"))
             forget_frames(error)
-        return None
 
-    kind = grpc.stream_stream_rpc_method_handler if method.server_streaming else grpc.stream_unary_rpc_method_handler
-    return kind(handle)
+    return grpc.stream_stream_rpc_method_handler(handle)
 
 
-async def _write(replies: AsyncGenerator[Any], context: grpc.aio.ServicerContext) -> Any:
+async def _write(replies: AsyncGenerator[Any], context: grpc.aio.ServicerContext) -> None:
     async with aclosing(replies):
         async for reply in replies:
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    await context.write(reply.SerializeToString())
-            except (grpc.aio.BaseError, TimeoutError):
-                raise CallerLeft from None
+            await _send(reply, context)
+
+
+async def _send(reply: Any, context: grpc.aio.ServicerContext) -> None:
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            await context.write(reply.SerializeToString())
+    except (grpc.aio.BaseError, TimeoutError):
+        raise CallerLeft from None
 
 
 async def _parse(method: MethodDescriptor, call: Call, data: bytes | None) -> Any:

@@ -98,6 +98,20 @@ def test_a_reader_that_stalls_holds_up_nobody_and_loses_nothing(server, client):
     assert len(replies) < 600
 
 
+def test_a_whole_reply_is_held_until_it_has_been_read(server, client):
+    def ended():
+        return sum("method=Detokenize" in line for line in server.log)
+
+    with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+        before, request = ended(), pb.DetokenizeRequest(token_ids=[300] * 200_000)
+        unread = channel.unary_stream("/jaxllm.v1.Inference/Detokenize")(request.SerializeToString())
+        unread.initial_metadata()  # which comes with the start of the reply
+        client.generate([5], max_tokens=20)
+        assert ended() == before
+        assert pb.DetokenizeResponse.FromString(*unread).text == client.detokenize([300]) * 200_000
+    until(lambda: ended() == before + 2)
+
+
 def test_the_status_command(server, client, capsys):
     with occupied(client):
         for flags in ([], ["--json"]):

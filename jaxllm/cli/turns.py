@@ -27,7 +27,8 @@ class Command(enum.Enum):
 
 def read_turns() -> Iterator[str | Command]:
     """Until the user leaves. Commands that do not concern the conversation are answered here."""
-    for entry in _typed_or_pasted() if sys.stdin.isatty() else _piped():
+    typed = sys.stdin.isatty()  # a script could not correct a line that was held back
+    for entry in _typed_or_pasted() if typed else _piped():
         text = entry.lstrip("\ufeff").strip()
         if text in _EXITS:
             return
@@ -35,7 +36,7 @@ def read_turns() -> Iterator[str | Command]:
             click.echo(HELP, err=True)
         elif text == Command.CLEAR.value:
             yield Command.CLEAR
-        elif _COMMAND.fullmatch(text) and text.split()[0] not in _SWITCHES:
+        elif typed and _COMMAND.fullmatch(text) and text.split()[0] not in _SWITCHES:
             click.echo(f"{text!r:.60} is not a command, and was not sent. These are:\n{HELP}", err=True)
         elif text:
             yield text.removeprefix("/") if _COMMAND.fullmatch(text[1:]) else text

@@ -20,7 +20,7 @@ PARAGRAPH = "Explain:\n\n    x = 1\n/help me"
     [
         ("a\n\nb\n/clear\nc\n/quit\nd\n", ["a", "b", Command.CLEAR, "c"], ""),
         ("/help\na", ["a"], "/clear  Start again"),
-        ("/claer\n/set x 1\na", ["a"], "'/set x 1' is not a command"),
+        ("/claer\n/set x 1\na", ["/claer", "/set x 1", "a"], ""),
         ("/no_think Hi\n/think", ["/no_think Hi", "/think"], ""),
         ("/usr/bin is?\n//no_think Hi\n// a comment\n/", ["/usr/bin is?", "/no_think Hi", "// a comment", "/"], ""),
     ],
@@ -37,7 +37,9 @@ def test_a_paste_is_one_turn():
     settings = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull}
     with (
         open(terminal, "r+b", buffering=0) as screen,
-        subprocess.Popen([sys.executable, "-c", ECHO], stdin=theirs, stdout=theirs, env=settings) as chat,
+        subprocess.Popen(
+            [sys.executable, "-c", ECHO], stdin=theirs, stdout=theirs, stderr=theirs, env=settings
+        ) as chat,
     ):
         os.close(theirs)
 
@@ -58,6 +60,9 @@ def test_a_paste_is_one_turn():
             wants_marks = "\x1b[?2004h" in read_until(b"> ")
             assert turn_after(PARAGRAPH + "\n") == PARAGRAPH
             assert turn_after("Hello\n") == "Hello"
+            screen.write(b"/claer\r")
+            read_until(b"'/claer' is not a command")
+            read_until(b"> ")
             if wants_marks:  # libedit does not
                 assert (
                     turn_after(f"\x1b[200~{PARAGRAPH}\n/exit\n\x1b[201~and more\n") == f"{PARAGRAPH}\n/exit\nand more"

@@ -15,7 +15,7 @@ from jaxllm.serve.call import Call, is_long
 from jaxllm.serve.resources import weigh
 from jaxllm.serve.service import Service
 
-MAX_TOKENIZE_BYTES = 2**20  # unless the context is longer; tokenizing takes 160 times as much memory
+MAX_TOKENIZE_BYTES = 2**22  # unless the context is longer; tokenizing takes 160 times as much memory
 
 
 class Inference:

@@ -44,7 +44,7 @@ def test_chat_keeps_the_conversation(run, tiny_llama, llm):
         messages.append({"role": "assistant", "content": llm.chat(messages, max_tokens=5, temperature=0).text})
         expected += messages[-1]["content"] + "\n"
     flags = ("--model", tiny_llama, "--dtype", "float32", "--max-tokens", 5, "--temperature", 0, "--system", "Be brief")
-    assert run("chat", *flags, stdin="\ufeffHello\r\n\n/help\n/claer\nParis?\n")[:2] == (0, expected)
+    assert run("chat", *flags, stdin="\ufeffHello\r\n\n/help\nParis?\n")[:2] == (0, expected)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from tests.tiny import random_ids
 
 
 def test_a_short_load(server):
-    report = load.run(server, requests=150, clients=24)
+    report = load.run(server, requests=600, clients=24)
     assert load.problems(report) == []
     assert load.Grpc.kinds.keys() <= report["outcomes"].keys()
     assert "Traceback" not in "".join(server.log)

@@ -15,10 +15,8 @@ import jax.numpy as jnp
 
 from jaxllm.base.host import host_memory
 from jaxllm.base.options import Options
-from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.files import open_pinned, open_shared
 from jaxllm.cluster.follower import follow
-from jaxllm.cluster.handshake import connect
 from jaxllm.cluster.join import ClusterOptions, join
 from jaxllm.cluster.messages import Build, Failed, FreePort, Hardware, Unreachable
 from jaxllm.cluster.options import WorkerOptions
@@ -28,6 +26,8 @@ from jaxllm.kernels.interface import Matrix
 from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.devices import find_devices
 from jaxllm.mesh.hosts import Hosts, all_hosts, describe_error
+from jaxllm.mesh.net.channel import Channel
+from jaxllm.mesh.net.handshake import connect
 from jaxllm.runner.build import build_runner
 from jaxllm.runner.opening import open_model
 from jaxllm.weights.locate import source_in

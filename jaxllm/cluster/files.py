@@ -11,8 +11,8 @@ import numpy as np
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.jsonfile import read_json
 from jaxllm.base.options import public_name
-from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.messages import Failed, Read, Result, SharedFolder, check_piece
+from jaxllm.mesh.net.channel import Channel
 from jaxllm.weights.checkpoint import MANIFEST, WEIGHTS
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.locate import open_folder

@@ -14,9 +14,7 @@ from functools import partial
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.options import Options, Serving
-from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.follower import exchange_heartbeats, follow
-from jaxllm.cluster.handshake import HANDSHAKE_SECONDS, connect
 from jaxllm.cluster.join import Joined
 from jaxllm.cluster.leader import Leader
 from jaxllm.cluster.members import Member
@@ -26,6 +24,8 @@ from jaxllm.cluster.shutdown import Shutdown
 from jaxllm.engine.engine import Engine, MeshLost
 from jaxllm.engine.step import Runner
 from jaxllm.mesh.hosts import all_hosts
+from jaxllm.mesh.net.channel import Channel
+from jaxllm.mesh.net.handshake import HANDSHAKE_SECONDS, connect
 from jaxllm.runner.startup import load_model, make_engine
 
 log = logging.getLogger(__name__)

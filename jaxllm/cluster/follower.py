@@ -13,7 +13,6 @@ from collections.abc import Callable
 from multiprocessing.connection import wait
 
 from jaxllm.base.errors import JaxllmError
-from jaxllm.cluster.channel import BadMessage, Channel
 from jaxllm.cluster.messages import (
     MISSED_HEARTBEATS,
     Attach,
@@ -28,6 +27,7 @@ from jaxllm.cluster.messages import (
 )
 from jaxllm.engine.step import Runner, Step
 from jaxllm.mesh.hosts import with_public_urls
+from jaxllm.mesh.net.channel import BadMessage, Channel
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxllm.cluster.channel import MAX_BYTES, BadMessage, Channel
 from jaxllm.cluster.files import send_bytes
-from jaxllm.cluster.handshake import Listener
 from jaxllm.cluster.members import Member
 from jaxllm.cluster.messages import (
     MISSED_HEARTBEATS,
@@ -29,6 +27,8 @@ from jaxllm.cluster.messages import (
     silent_for,
 )
 from jaxllm.cluster.remote import Loss, RemoteRunner, runner_lost
+from jaxllm.mesh.net.channel import MAX_BYTES, BadMessage, Channel
+from jaxllm.mesh.net.handshake import Listener
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
-from jaxllm.cluster.channel import Channel, Message
 from jaxllm.cluster.messages import Hardware, Offer, Order
+from jaxllm.mesh.net.channel import Channel, Message
 from jaxllm.models.config import ModelConfig
 from jaxllm.planning.capacity import Device, choose_mesh
 

@@ -15,9 +15,9 @@ from msgspec import Meta
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.sizes import format_size
-from jaxllm.cluster.channel import Channel, Message, Natural
 from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
 from jaxllm.mesh.hosts import Culprit, describe_error
+from jaxllm.mesh.net.channel import Channel, Message, Natural
 
 MISSED_HEARTBEATS = 5  # in a row, after which a member, its child process or its leader counts as lost
 

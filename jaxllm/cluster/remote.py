@@ -21,11 +21,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.cluster.channel import BadMessage, Channel, encode
 from jaxllm.cluster.members import Member
 from jaxllm.cluster.messages import Collect, Failed, FreePort, Ready, Result, check_result
 from jaxllm.engine.engine import MeshLost
 from jaxllm.engine.step import Description, Limits, Runner, Step
+from jaxllm.mesh.net.channel import BadMessage, Channel, encode
 
 T = TypeVar("T")
 

@@ -23,13 +23,13 @@ from typing import Any, NoReturn
 import psutil
 
 from jaxllm.base.errors import Unavailable
-from jaxllm.cluster.channel import Channel
 from jaxllm.cluster.child import probe_hardware, run
 from jaxllm.cluster.follower import exchange_heartbeats
-from jaxllm.cluster.handshake import connect
 from jaxllm.cluster.launch import die_with_parent
 from jaxllm.cluster.messages import MISSED_HEARTBEATS, Hardware, Heartbeat, Offer, Signalled
 from jaxllm.cluster.options import WorkerOptions
+from jaxllm.mesh.net.channel import Channel
+from jaxllm.mesh.net.handshake import connect
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.options import Options, Serving
 from jaxllm.cluster import follower, remote
 from jaxllm.cluster.elastic import ElasticPolicy
-from jaxllm.cluster.handshake import connect
 from jaxllm.cluster.launch import free_port
 from jaxllm.cluster.messages import Build, FreePort, Hardware, Offer, Order, Unreachable
 from jaxllm.cluster.options import LeaderOptions
@@ -19,6 +18,7 @@ from jaxllm.cluster.remote import Loss, runner_lost
 from jaxllm.engine.calls import run_all
 from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.step import Limits
+from jaxllm.mesh.net.handshake import connect
 from tests.engine.paper_runner import PaperRunner
 from tests.serve.servers import until
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from jaxllm.base.errors import Unavailable
 from jaxllm.cluster.files import open_pinned, open_shared, send_bytes, share, share_adapter
-from jaxllm.cluster.handshake import Listener, connect
 from jaxllm.cluster.messages import Failed, Read
+from jaxllm.mesh.net.handshake import Listener, connect
 from jaxllm.weights.locate import open_source, source_in
 from jaxllm.weights.source import Slice
 from tests.weights.conftest import server  # noqa: F401

@@ -10,14 +10,15 @@ from contextlib import ExitStack, closing
 import pytest
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.cluster import handshake, lobby, rollcall
-from jaxllm.cluster.channel import STRANGER_BYTES, Channel, encode
+from jaxllm.cluster import rollcall
 from jaxllm.cluster.files import share
-from jaxllm.cluster.handshake import Challenge, connect
 from jaxllm.cluster.launch import free_port
 from jaxllm.cluster.leader import CONTROL_BYTES, Leader
 from jaxllm.cluster.messages import Attach, Offer, Read, Result
 from jaxllm.cluster.rollcall import Arrival, reach_coordinator, roll_call
+from jaxllm.mesh.net import handshake, lobby
+from jaxllm.mesh.net.channel import STRANGER_BYTES, Channel, encode
+from jaxllm.mesh.net.handshake import Challenge, connect
 
 HOST, READ = "127.0.0.1", Read("model", "config.json", range(1))
 

@@ -17,10 +17,8 @@ from hypothesis.extra import numpy as arrays
 
 from jaxllm.base.errors import JaxllmError
 from jaxllm.base.options import Options
-from jaxllm.cluster import follower, handshake, messages
-from jaxllm.cluster.channel import MAX_BYTES, STRANGER_BYTES, BadMessage, Channel, Message, encode
+from jaxllm.cluster import follower, messages
 from jaxllm.cluster.files import open_shared, send_bytes, share
-from jaxllm.cluster.handshake import Challenge, Proof
 from jaxllm.cluster.leader import Leader
 from jaxllm.cluster.members import Member, assign
 from jaxllm.cluster.messages import Failed, Hardware, Heartbeat, Offer, Read, Result, SharedFolder
@@ -28,6 +26,9 @@ from jaxllm.cluster.remote import RemoteRunner
 from jaxllm.cluster.rollcall import Arrival, Verdict
 from jaxllm.engine.engine import MeshLost
 from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
+from jaxllm.mesh.net import handshake
+from jaxllm.mesh.net.channel import MAX_BYTES, STRANGER_BYTES, BadMessage, Channel, Message, encode
+from jaxllm.mesh.net.handshake import Challenge, Proof
 from tests import tiny
 from tests.configs import config_of
 

@@ -20,8 +20,8 @@ from importlib.metadata import version
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.version import VERSION
-from jaxllm.cluster.channel import MAX_BYTES, STRANGER_BYTES, Channel, Message, OtherFraming, listen
-from jaxllm.cluster.lobby import Lobby
+from jaxllm.mesh.net.channel import MAX_BYTES, STRANGER_BYTES, Channel, Message, OtherFraming, listen
+from jaxllm.mesh.net.lobby import Lobby
 
 log = logging.getLogger(__name__)
 

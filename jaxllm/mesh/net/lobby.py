@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from jaxllm.cluster.channel import STRANGER_BYTES, Channel
+from jaxllm.mesh.net.channel import STRANGER_BYTES, Channel
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
-from jaxllm.cluster import handshake
-from jaxllm.cluster.channel import Channel, encode
-from jaxllm.cluster.handshake import Challenge, Listener, Proof, connect
 from jaxllm.cluster.messages import Collect, Order, Result
 from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE, Output, Step
+from jaxllm.mesh.net import handshake
+from jaxllm.mesh.net.channel import Channel, encode
+from jaxllm.mesh.net.handshake import Challenge, Listener, Proof, connect
 from tests.serve.servers import until
 
 STEP = Step(

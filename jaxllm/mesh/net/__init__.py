@@ -1,0 +1,1 @@
+"""Sockets between processes, for a mesh and for the cluster around it. Nothing here imports JAX."""

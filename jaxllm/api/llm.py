@@ -122,6 +122,7 @@ class LLM(Methods):
 
         def swap() -> None:
             runner = self._runner
+            runner.yield_to_xla()
             loader, runner.params = replace_weights(runner.network.loader, runner.params, tensors)
             runner.network = replace(runner.network, loader=loader)
             self._engine.forget_prefixes()

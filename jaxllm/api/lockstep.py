@@ -32,6 +32,7 @@ from jaxllm.engine.passes import Backward
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.step import Runner
 from jaxllm.mesh.hosts import Hosts
+from jaxllm.mesh.net.peers import Culprit
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable)
@@ -97,6 +98,9 @@ class Lockstep(Engine):
             while not done() and self.turn():
                 pass
         except BaseException as error:  # Ctrl-C too: the others have gone on, and there is no catching up
+            if isinstance(error.__cause__, Culprit):
+                self.close(Unavailable(str(error)))
+                raise
             reason = Unavailable(f"this process fell out of step with the others ({error!r}); start them all again")
             self.close(reason)
             if isinstance(error, Exception):

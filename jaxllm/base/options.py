@@ -72,6 +72,11 @@ class Options:
         "Send activations between devices as float32, bfloat16 or int8. By default, as they are.",
         one_of("float32", "bfloat16", "int8"),
     )
+    links: str = option(
+        "auto",
+        "How devices exchange activations: native (CPUs) or xla. auto is native for CPUs in several processes.",
+        one_of("auto", "native", "xla"),
+    )
     threads: int | None = option(
         None, "Threads of the native kernels. By default, the cores that the process may use.", integer(1, 1024), int
     )

@@ -1,4 +1,4 @@
-"""Numbers of bytes, as people write them."""
+"""Sizes, rates and times, as people write them."""
 
 import re
 
@@ -12,6 +12,20 @@ def parse_size(name: str, text: str) -> int:
         if size := round(float(match[1]) * (1024 if match[3] else 1000) ** power):
             return size
     raise refuse(name, "a size with its unit, such as 16GB, 16GiB or 500MB", text)
+
+
+def parse_rate(name: str, text: str) -> float:
+    """Bytes a second. As networks are sold, 1Gbit, 1Gbps and 1Gb/s are bits; 125MB and 125MB/s are bytes."""
+    match = re.fullmatch(r"\s*(\d{1,12}(?:\.\d*)?|\.\d+)\s*([kKmMgGtT])(bits?|bps|b|B)(?:/s)?\s*", text, re.ASCII)
+    if not match or not (rate := float(match[1]) * 1000 ** " kmgt".index(match[2].lower())):
+        raise refuse(name, "a rate with its unit, such as 10Gbit or 125MB", text)
+    return rate if match[3] == "B" else rate / 8
+
+
+def parse_seconds(name: str, text: str) -> float:
+    if match := re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*([muµμ]?)s\s*", text):
+        return float(match[1]) * {"": 1, "m": 1e-3}.get(match[2], 1e-6)
+    raise refuse(name, "a time with its unit, such as 0.2ms or 50us", text)
 
 
 def format_size(size: float) -> str:

@@ -9,15 +9,19 @@ from typing import Any
 import click
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.mesh_shape import MeshShape, parse_mesh
 from jaxllm.base.options import Options, public_name
-from jaxllm.base.sizes import format_size, parse_size
+from jaxllm.base.sizes import format_size, parse_rate, parse_seconds, parse_size
 from jaxllm.cli.flags import flags, model_options
+from jaxllm.mesh.net.survey import Link
 from jaxllm.planning.capacity import USABLE, Device, Placement, choose_mesh, place, possible_shapes, roomier
 from jaxllm.planning.footprint import float_format
+from jaxllm.planning.speed import STREAMS, Cluster, Pace, decode_rate, quickest
 from jaxllm.runner.opening import open_model
 
 MAX_DEVICES = 1024
+_GFLOPS = 5e8  # a weight times a token is two operations
+_CPU_PACE, _ACCELERATOR_PACE = Pace(2e10, 1e11), Pace(1e12, 5e13)
 _USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers sync_dtype revision"
 _COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "KV/token", "KV tokens", "sent/token", "")
 
@@ -32,6 +36,12 @@ _COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "KV/token", "KV t
     "--platform", type=click.Choice(["gpu", "tpu", "cpu"]), default="gpu", show_default=True, help="The kind of device."
 )
 @click.option("--devices-per-host", type=click.IntRange(1), help="By default 8 accelerators, or one CPU.")
+@click.option("--latency", help="Between hosts, one way, such as 0.2ms or 50us. Speeds are then predicted.")
+@click.option("--bandwidth", help="Between hosts, in a second, such as 10Gbit or 125MB. Speeds are then predicted.")
+@click.option("--read-speed", help="Weights that a device reads in a second. By default 20GB, or 1TB on accelerators.")
+@click.option(
+    "--gflops", type=click.FloatRange(1e-3, 1e9), help="Of a device. By default 200, or 100,000 on accelerators."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
 @flags(Options, skip=[field.name for field in dataclasses.fields(Options) if field.name not in _USED.split()])
 def command(
@@ -40,6 +50,10 @@ def command(
     memory: tuple[str, ...],
     platform: str,
     devices_per_host: int | None,
+    latency: str | None,
+    bandwidth: str | None,
+    read_speed: str | None,
+    gflops: float | None,
     as_json: bool,
     **values: Any,
 ) -> None:
@@ -51,6 +65,11 @@ def command(
         raise InvalidArgument(f"mesh {asked} needs {asked.size} devices, but there are {len(sizes)}; raise --devices")
     per_host = min(devices_per_host or (1 if platform == "cpu" else 8), len(sizes))
     devices = [Device(size, index // per_host, platform) for index, size in enumerate(sizes)]
+    link = Link(parse_seconds("--latency", latency or "0.1ms"), parse_rate("--bandwidth", bandwidth or "1Gbit"))
+    usual = _CPU_PACE if platform == "cpu" else _ACCELERATOR_PACE
+    read = parse_rate("--read-speed", read_speed) if read_speed else usual.read
+    pace = Pace(read, gflops * _GFLOPS if gflops else usual.multiply)
+    cluster = Cluster(devices, pace, lambda *hosts: link) if latency or bandwidth or read_speed or gflops else None
     opened = open_model(options)
     options, config = opened.options, opened.config
 
@@ -59,13 +78,21 @@ def command(
     best = other = failure = None
     try:
         best = choose_mesh(config, options, devices, spares=len(set(sizes)) > 1)
+        best = quickest(config, options, cluster, best) if cluster else best
         placements[best.shape] = best
         other = roomier(config, options, devices, best)
     except InvalidArgument as error:
         failure = error  # the table shows by how much it fails
 
+    rates = {
+        shape: {streams: decode_rate(config, options, cluster, placement, streams) for streams in STREAMS}
+        for shape, placement in placements.items()
+        if cluster
+    }
     if as_json:
         meshes = [_as_json(placement, devices) for placement in placements.values()]
+        for mesh, own in zip(meshes, rates.values(), strict=False):
+            mesh["tokens_per_second"] = own
         report = {"recommended": str(best.shape) if best else None, "meshes": meshes}
         click.echo(json.dumps(report | {"roomier": _as_json(other[0], devices) if other else None}, indent=2))
     else:
@@ -75,7 +102,9 @@ def command(
         click.echo(f"Model:   {public_name(options.model)} ({config.num_hidden_layers} layers, {held})")
         click.echo(f"Devices: {len(devices)} x {platform}, {per_host} to a host (--platform, --devices-per-host)")
         click.echo(f"Figures are for each device, and leave {1 - USABLE:.0%} of its memory to the runtime.\n")
-        _print_table([row for placement in placements.values() for row in _rows(placement, devices)])
+        _print_table([_COLUMNS, *(row for placement in placements.values() for row in _rows(placement, devices))])
+        if rates:
+            _print_rates(rates, link, pace)
         if best:
             click.echo("\n" + _recommendation(best, len(devices)))
         if other:
@@ -119,9 +148,16 @@ def _rows(placement: Placement, devices: Sequence[Device]) -> Iterator[tuple[str
 
 
 def _print_table(rows: list[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(_COLUMNS, *rows, strict=True)]
-    for mesh, *cells, note in (_COLUMNS, *rows):
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for mesh, *cells, note in rows:
         click.echo("  ".join([mesh.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), note]).rstrip())
+
+
+def _print_rates(rates: dict[MeshShape, dict[int, float]], link: Link, pace: Pace) -> None:
+    click.echo(f"\nPredicted tokens a second, on links of {link},")
+    click.echo(f"with devices that read {format_size(pace.read)}/s and reach {pace.multiply / _GFLOPS:,.0f} GFLOPS:\n")
+    titles = ("mesh", *(f"{streams} stream{'s' * (streams > 1)}" for streams in STREAMS), "")
+    _print_table([titles, *((str(shape), *(f"{r:,.1f}" for r in own.values()), "") for shape, own in rates.items())])
 
 
 def _recommendation(best: Placement, count: int) -> str:

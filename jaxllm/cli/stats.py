@@ -16,46 +16,77 @@ from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size
 from jaxllm.engine.outputs import Chunk
 from jaxllm.engine.step import SAMPLE
+from jaxllm.mesh.hosts import all_hosts
+from jaxllm.mesh.links import LEDGER
 from jaxllm.planning.capacity import shares
 from jaxllm.planning.footprint import Footprint
 from jaxllm.runner.network import Network
 
-_NOTE = (
-    "* Estimated. Transfer is the time of the same exchanges with nothing computed between them, and compute is the "
-    "rest.\n  Bytes are the first device's payload, without padding or TCP's headers. Token 1 includes the prompt."
+Cost = tuple[float, float, float]  # of one token: the seconds of transfer, and the bytes sent and received
+
+_MEASURED = (
+    "Transfer is the first device's time in exchanges, less the time that later stages computed. It includes waiting\n"
+    "for a slower device. Bytes are that device's, without TCP's headers. Token 1 includes the prompt."
+)
+_ESTIMATED = (
+    "* Estimated, as XLA's collectives cannot be timed. Transfer is the time of the same exchanges by themselves.\n"
+    "  Bytes are the first device's payload, without padding or TCP's headers. Token 1 includes the prompt."
 )
 
 
 def warm_up(llm: LLM, prompt: str) -> None:
-    """Compile what the prompt will need, so that no token's time includes it."""
+    """Compile what the prompt will need, so that no token's time includes it, and start to keep ledgers."""
     llm.generate(prompt, max_tokens=2, ignore_eos=True)
     llm._engine.between_steps(llm._engine.forget_prefixes).result()
+    llm._runner.ledgers = []
 
 
 def token_table(llm: LLM, options: Options, chunks: Sequence[Chunk], moments: Sequence[float]) -> str:
     """`moments` are the start, and when each chunk came. Every process of the mesh must call it."""
-    network, prompt = llm._runner.network, len(chunks[0].prompt_token_ids)
-    plan, platform = network.plan, network.platform
-    share = shares(llm.config, options, plan, platform)[0]
-    logits = Footprint(llm.config, options, plan, platform == "cpu").logits() * (plan.shape.stages == 1)
-    once = SAMPLE.itemsize * (plan.shape.size - 1) + logits
-    costs = {
-        tokens: (
-            _transfer(network, tokens),
-            *((size - logits) * tokens + once for size in (share.sent, share.received)),
-        )
-        for tokens in (prompt, 1)
-    }
-    rows: list[tuple[float, ...]] = []
-    for start, end in pairwise(moments):
-        transfer, sent, received = costs[1 if rows else prompt]
-        total = end - start
-        rows.append((total, max(total - transfer, 0), min(transfer, total), sent, received))
-    lines = [f"{'token':>8}{'total ms':>12}{'compute* ms':>13}{'transfer* ms':>14}{'sent*':>11}{'received*':>11}"]
+    network = llm._runner.network
+    if estimated := network.links.name != "native" and network.mesh.size > 1:
+        first, later = (_estimate(llm, options, tokens) for tokens in (len(chunks[0].prompt_token_ids), 1))
+        costs = [first, *[later] * len(chunks)]
+    else:
+        costs = _measured(llm) if network.mesh.size > 1 else [(0, 0, 0)] * len(chunks)
+    rows = [
+        (end - start, max(end - start - transfer, 0), min(transfer, end - start), sent, received)
+        for (start, end), (transfer, sent, received) in zip(pairwise(moments), costs, strict=False)
+    ]
+    titles = [title + "*" * estimated for title in ("compute", "transfer", "sent", "received")]
+    lines = ["{:>8}{:>12}{:>10} ms{:>11} ms{:>11}{:>11}".format("token", "total ms", *titles)]
     lines += [_line(str(number), row) for number, row in enumerate(rows, 1)]
     mean = np.mean(rows[1:] or rows, axis=0)
     counted = "after the first token" if rows[1:] else "of one token"
-    return "\n".join([*lines, f"{_line('average', mean)}   {counted}: {1 / mean[0]:.1f} tokens/s", _NOTE])
+    average = f"{_line('average', mean)}   {counted}: {1 / mean[0]:.1f} tokens/s"
+    return "\n".join([*lines, average, _ESTIMATED if estimated else _MEASURED])
+
+
+def _measured(llm: LLM) -> list[Cost]:
+    """From the ledgers that the devices kept of each call. A token's calls are those since the token before it."""
+    network, calls = llm._runner.network, llm._runner.ledgers
+    own = [[np.asarray(shard.data)[0].tolist() for shard in ledgers.addressable_shards] for ledgers, _ in calls]
+    everyone = all_hosts(network.mesh).gather(own)
+    costs, cost = [], np.zeros(3)
+    for (_, gives_token), *parts in zip(calls, *everyone, strict=False):
+        devices = np.array(sorted(tuple(ledger) for part in parts for ledger in part), LEDGER)
+        first, *later = devices[:: network.plan.shape.tensor]
+        waited = int(first["inside"]) - sum(int(stage["between"]) for stage in later)
+        cost += waited / 1e6, first["sent"], first["received"]
+        if gives_token:
+            costs.append((max(cost[0], 0), cost[1], cost[2]))
+            cost = np.zeros(3)
+    return costs
+
+
+def _estimate(llm: LLM, options: Options, tokens: int) -> Cost:
+    network = llm._runner.network
+    plan, platform = network.plan, network.platform
+    share = shares(llm.config, options, plan, platform)[0]
+    logits = Footprint(llm.config, options, plan, platform == "cpu").logits() * (plan.shape.stages == 1)
+    once = logits + SAMPLE.itemsize * (plan.shape.size - 1) * (plan.shape.stages > 1 or not network.alike)
+    sent, received = ((size - logits) * tokens + once for size in (share.sent, share.received))
+    return _transfer(network, tokens), sent, received
 
 
 def _line(label: str, row: Sequence[float]) -> str:
@@ -68,17 +99,16 @@ def _line(label: str, row: Sequence[float]) -> str:
 def _transfer(network: Network, tokens: int) -> float:
     """The seconds that a step's exchanges take by themselves."""
     links, plan = network.links, network.plan
-    if plan.shape.size == 1:
-        return 0.0
 
     def exchanges(x: jax.Array) -> jax.Array:
-        sums = 2 * network.model.config.num_hidden_layers + 1
-        x = lax.fori_loop(0, sums, lambda _, x: links.all_reduce(x, network.dtype) / plan.shape.tensor, x)
+        sums, live = 2 * network.model.config.num_hidden_layers + 1, jnp.int32(tokens)
+        x = lax.fori_loop(0, sums, lambda _, x: links.all_reduce(lambda x, _: x, x, live, network.dtype), x)
         for _ in range(plan.shape.stages - 1):
-            x = links.to_next_stage(x.astype(network.dtype)).astype(jnp.float32)
-        return links.from_last_device(links.all_gather(jnp.full((1, plan.splits["vocab"].width), x.sum())).sum(axis=1))
+            x = links.to_next_stage(x.astype(network.dtype), live, live)().astype(jnp.float32)
+        logits = links.all_gather(jnp.full((1, plan.splits["vocab"].width), x.sum()), live)
+        return links.from_last_device(logits.sum(axis=1, keepdims=True), live)
 
-    whole, x = PartitionSpec(), np.ones((tokens, network.model.config.hidden_size), np.float32)
+    whole, x = PartitionSpec(), np.zeros((tokens, network.model.config.hidden_size), np.float32)
     with jax.set_mesh(network.mesh):
         mapped = jax.shard_map(exchanges, in_specs=whole, out_specs=whole, check_vma=False)
         program = jax.jit(mapped, compiler_options=network.links.compiler_options)

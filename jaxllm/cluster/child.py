@@ -4,42 +4,35 @@ import contextlib
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-
-import jax
-import jax.numpy as jnp
 
 from jaxllm.base.host import host_memory
 from jaxllm.base.options import Options
 from jaxllm.cluster.files import open_pinned, open_shared
 from jaxllm.cluster.follower import follow
 from jaxllm.cluster.join import ClusterOptions, join
-from jaxllm.cluster.messages import Build, Failed, FreePort, Hardware, Unreachable
+from jaxllm.cluster.messages import Build, Failed, FreePort, Hardware, Surveyed, Unreachable
 from jaxllm.cluster.options import WorkerOptions
 from jaxllm.engine.step import Runner
-from jaxllm.kernels.formats import BFLOAT16, Layout
-from jaxllm.kernels.interface import Matrix
-from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.devices import find_devices
 from jaxllm.mesh.hosts import Hosts, all_hosts, describe_error
 from jaxllm.mesh.net.channel import Channel
 from jaxllm.mesh.net.handshake import connect
+from jaxllm.mesh.net.survey import survey
 from jaxllm.runner.build import build_runner
 from jaxllm.runner.opening import open_model
+from jaxllm.runner.probe import measure_pace
 from jaxllm.weights.locate import source_in
 from jaxllm.weights.source import Source
 
 _JOIN_SECONDS = 15  # all the processes are up before it starts, so only a broken network takes this long
-_PEER_SECONDS = 30  # JAX's own heartbeats, which notice two workers that both reach the leader but not each other
-_MEASURE_SECONDS = 0.3
+_PEER_SECONDS = 30  # JAX's patience. Ours is shorter, for two workers that both reach the leader but not each other
 
 
 def probe_hardware(worker: WorkerOptions) -> Hardware:
-    """The speed is that of a few tokens through matrices too large for the caches, which is most of decoding."""
     devices = find_devices()
     platform = devices[0].platform
     if platform == "cpu":
@@ -48,23 +41,8 @@ def probe_hardware(worker: WorkerOptions) -> Hardware:
         memories = [device.memory_stats()["bytes_limit"] for device in devices]
     if worker.memory:
         memories = [min(memory, worker.memory // len(devices)) for memory in memories]
-    kernels = select_kernels("auto", platform, worker.threads, len(devices))
-    layout, layers = Layout(BFLOAT16, 4096, 4096), 4 if platform == "cpu" else 32
-    weights = Matrix(tuple(jnp.ones((layers, *part.shape), part.dtype) for part in kernels.packed(layout)), layout)
-
-    @jax.jit
-    def run(weights: Matrix, x: jax.Array) -> jax.Array:
-        for layer in range(layers):
-            x = kernels.linear(x, weights, jnp.int32(layer), jnp.int32(len(x))).astype(x.dtype)
-        return x
-
-    x = jnp.zeros((4, layout.columns), jnp.float32 if platform == "cpu" else jnp.bfloat16)
-    run(weights, x).block_until_ready()
-    began, runs = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - began) < _MEASURE_SECONDS:
-        run(weights, x).block_until_ready()
-        runs += 1
-    return Hardware(platform, tuple(memories), runs * sum(part.nbytes for part in weights.parts) / seconds)
+    pace = measure_pace(worker.threads, devices)
+    return Hardware(platform, tuple(memories), pace.read, pace.multiply)
 
 
 def run(worker: WorkerOptions, ticket: str, timed: Callable[[float], None]) -> None:
@@ -77,7 +55,11 @@ def run(worker: WorkerOptions, ticket: str, timed: Callable[[float], None]) -> N
             channel.send(FreePort(probe.getsockname()[1]))
             build = channel.receive(Build)
         with _time_limit(build.seconds, channel):
-            _join(build)
+            _join(build, worker.cluster_token or "")
+            if build.survey:
+                hosts = all_hosts()
+                channel.send(Surveyed(survey(hosts.peers, hosts.processes)))
+                build = channel.receive(Build)
             return _build(worker, build, call_leader)
 
     follow(call_leader, ticket, load, timed)
@@ -102,12 +84,13 @@ def _time_limit(seconds: float, channel: Channel) -> Iterator[None]:
         timer.cancel()
 
 
-def _join(build: Build) -> None:
+def _join(build: Build, token: str) -> None:
     if len(build.devices) > 1:
         seconds = _JOIN_SECONDS * (2 if build.index else 1)  # process 0 knows who is missing, so it speaks first
         cluster = ClusterOptions(build.coordinator, len(build.devices), build.index, join_timeout=seconds)
         try:
-            join(cluster, cpu_devices=build.devices[build.index], heartbeat=_PEER_SECONDS, address=build.address)
+            devices = build.devices[build.index]
+            join(cluster, cpu_devices=devices, heartbeat=_PEER_SECONDS, address=build.address, token=token)
         except Exception as error:
             raise Unreachable(describe_error(error)) from error
 

@@ -19,13 +19,12 @@ from jaxllm.base.options import Options, Serving
 from jaxllm.cluster.files import share, share_adapter
 from jaxllm.cluster.leader import Leader
 from jaxllm.cluster.members import Assignment, Member, assign
-from jaxllm.cluster.messages import Build, FreePort
+from jaxllm.cluster.messages import Build, FreePort, Surveyed
 from jaxllm.cluster.options import LeaderOptions
 from jaxllm.cluster.remote import CLOSED, Loss, RemoteRunner
 from jaxllm.engine.engine import Engine, MeshLost
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.step import PAGE_SIZE
-from jaxllm.mesh.gloo import ADDRESS_ADVICE
 from jaxllm.mesh.hosts import describe_error
 from jaxllm.planning.sizing import check_context
 from jaxllm.runner.opening import open_model, open_tokenizer
@@ -111,15 +110,9 @@ class ElasticPolicy:
         failures: Counter[frozenset[Member]] = Counter()
         while True:
             with self.leader.changed:
-                self._assignment = self._await_assignment()
-                seats, shape = self._assignment.seats, self._assignment.options.mesh
-                for seat in seats:
-                    seat.member.layers = seat.layers
-                mesh = self.leader.start_mesh(
-                    [seat.member for seat in seats], leading.load_timeout, leading.step_timeout
-                )
-            held = ", ".join(f"{s.member.name!r} has layers {s.layers[0]} to {s.layers[-1]}" for s in seats)
-            log.info("forming mesh %s: %s", shape, held)
+                self._adopt(self._await_assignment())
+                seated = [seat.member for seat in self._assignment.seats]
+                mesh = self.leader.start_mesh(seated, leading.load_timeout, leading.step_timeout)
             members = frozenset(mesh.members)
             if self._engine and failures[members] < _ATTEMPTS:
                 self._engine.refuse(None)
@@ -145,22 +138,53 @@ class ElasticPolicy:
                 member.serving_since, member.unreachable = now if member.channel else None, False
         log.info(
             "formed mesh %s in %.1f s: max_context %d, KV cache of %d tokens",
-            *(shape, now - began, mesh.limits.max_context, mesh.limits.pages * PAGE_SIZE),
+            *(mesh.description.mesh, now - began, mesh.limits.max_context, mesh.limits.pages * PAGE_SIZE),
         )
         return mesh
 
+    def _adopt(self, assignment: Assignment) -> None:
+        self._assignment, seats = assignment, assignment.seats
+        for seat in seats:
+            seat.member.layers = seat.layers
+        held = ", ".join(f"{s.member.name!r} has layers {s.layers[0]} to {s.layers[-1]}" for s in seats)
+        log.info("forming mesh %s: %s", assignment.options.mesh, held)
+
     def _load(self, mesh: RemoteRunner, deadline: float) -> None:
-        """Once every worker's child process is up, tell each what to load and where to meet the others."""
-        seats, port = self._assignment.seats, mesh.hear_all(FreePort)[0].port
+        """Once every worker's child process is up, tell each what to load and where to meet the others.
+
+        Workers that have not met before first measure their links. No mesh is serving then, to disturb the figures.
+        """
+        port = mesh.hear_all(FreePort)[0].port
+        if self._assignment.unsurveyed:
+            self._order(mesh, port, deadline, survey=True)
+            self._weigh_links(mesh.members, mesh.hear_all(Surveyed))
+        self._order(mesh, port, deadline, survey=False)
+        mesh.await_ready()
+
+    def _order(self, mesh: RemoteRunner, port: int, deadline: float, survey: bool) -> None:
+        seats = self._assignment.seats
         host, devices = seats[0].address, tuple(seat.devices for seat in seats)
         coordinator = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         # Workers tokenize nothing, and get the adapter from here, so they need not see either's URL.
         options = asdict(replace(self._assignment.options, tokenizer=None, chat_template=None, adapter=None))
-        shared = self.leader.shared
-        left = max(deadline - time.monotonic(), 0)
+        shared, left = self.leader.shared, max(deadline - time.monotonic(), 0)
         for index, seat in enumerate(seats):
-            mesh.send(index, Build(options, shared, coordinator, seat.address, index, devices, self._digest, left))
-        mesh.await_ready()
+            build = Build(options, shared, coordinator, seat.address, index, devices, self._digest, left, survey)
+            mesh.send(index, build)
+
+    def _weigh_links(self, members: list[Member], reports: list[Surveyed]) -> None:
+        with self.leader.changed:
+            for index, (member, report) in enumerate(zip(members, reports, strict=True)):
+                for process, other in enumerate(members):
+                    if link := report.links.get(process):
+                        member.links[other.offer.instance] = link
+                        if process > index:
+                            log.info("the link between %r and %r has %s", member.name, other.name, link)
+            before = self._assignment
+            with contextlib.suppress(InvalidArgument):  # a worker has come back with less memory
+                after = assign(self._config, self._options, before.offered)
+                if after.options != before.options and after.seating == before.seating:
+                    self._adopt(after)
 
     def _await_assignment(self) -> Assignment:
         """A worker that has failed repeatedly is left out for a while, unless the model needs it."""
@@ -191,8 +215,7 @@ class ElasticPolicy:
         log.warning("mesh %s ended: %s", self._assignment.options.mesh, loss.reason)
         new = []
         if loss.failed and loss.failed.unreachable:
-            on_cpus = mesh.members[0].hardware.platform == "cpu"
-            log.warning("%s%s", _UNREACHABLE, f". {ADDRESS_ADVICE}" if on_cpus else "")
+            log.warning(_UNREACHABLE)
             new = [member for member in mesh.members if member not in previous]
         culprits = new if new and loss.culprit not in new else [loss.culprit]
         with self.leader.changed:

@@ -1,7 +1,7 @@
 """The policy for a fixed mesh: its members cannot change, so there is one mesh, and a loss ends the server.
 
 Every process was started with the same command and has joined jax.distributed. Process 0 leads, and computes too. It
-tells the others its port and a new token through the collectives, so neither needs a flag. Each process loads the
+tells the others its port and a new token through `Hosts`, so neither needs a flag. Each process loads the
 model with its own options, and a signal to any of them is a signal to the server.
 """
 

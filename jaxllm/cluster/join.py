@@ -20,6 +20,8 @@ from jaxllm.mesh.hosts import all_hosts
 
 log = logging.getLogger(__name__)
 
+_PATIENCE = 0.6  # with a silent peer, as a share of JAX's
+
 
 def split_address(name: str, value: Any) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", str(value).strip(), re.ASCII)
@@ -98,11 +100,15 @@ def join(
     cpu_devices: int | None = None,
     heartbeat: int = 100,
     address: str | None = None,
+    token: str = "",
 ) -> Joined:
-    """Return once every process has its devices, and has heard from the others through them."""
+    """Return once every process has its devices, and has heard from the others.
+
+    JAX ends this process when another has been silent for `heartbeat` seconds, so our own error comes sooner.
+    """
     import jax
 
-    from jaxllm.mesh import gloo
+    from jaxllm.mesh import distributed, gloo
     from jaxllm.mesh.devices import find_devices
 
     bind, port, process = "", 0, cluster.process_id or 0
@@ -113,7 +119,7 @@ def join(
         if process == 0:
             log.info("waiting at %s for %d processes", cluster.coordinator, cluster.num_processes)
         facing = roll_call(host, port, bind, arrival, cluster.join_timeout)
-        address = address or facing
+        address = address or (None if is_loopback(facing) else facing)
         if process:  # wait for JAX's coordinator here: after a refusal, JAX would sleep for a second or more
             reach_coordinator(host, port, cluster.join_timeout).close()
     jax.config.update("jax_enable_preemption_service", False)  # it swallows SIGTERM
@@ -138,10 +144,12 @@ def join(
             "to run alone"
         ) from error
     wanted = cpu_devices or (-(-parse_mesh(mesh).size // (cluster.num_processes or 1)) if mesh else 1)
-    address = gloo.start_listening(address, lambda: find_devices(wanted))
+    distributed.settings = distributed.Settings(address, token, _PATIENCE * heartbeat)
+    gloo.listen_where_reachable(always=True)
+    find_devices(wanted)
     hosts = all_hosts()
-    hosts.gather(None)  # a first connection times out, so make them now, while all are known to be here
-    return Joined(hosts.index, hosts.count, address)
+    hosts.gather(None)  # a host that the others cannot reach should show now
+    return Joined(hosts.index, hosts.count, distributed.own_address())
 
 
 def _from_job(environment: Mapping[str, str]) -> dict[str, Any]:

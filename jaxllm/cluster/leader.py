@@ -126,7 +126,7 @@ class Leader:
             names = itertools.chain([offer.name], (f"{offer.name}-{number}" for number in itertools.count(2)))
             name = next(name for name in names if name not in taken)
             member = self._members.setdefault(name, Member(name, self._title.format(name), offer))
-            member.offer, member.channel, member.ends = offer, channel, ends
+            member.offer, member.channel, member.ends, member.links = offer, channel, ends, {}
             member.since, member.unreachable, member.gone = time.monotonic(), False, ""
             for gone in [other for other in self._members.values() if not other.channel][:-MAX_OFFLINE]:
                 del self._members[gone.name]

@@ -7,17 +7,20 @@ record. A worker that keeps failing is not *trusted*: until it settles, it is us
 
 import contextlib
 import ipaddress
+import itertools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
 from jaxllm.cluster.messages import Hardware, Offer, Order
 from jaxllm.mesh.net.channel import Channel, Message
+from jaxllm.mesh.net.survey import Link
 from jaxllm.models.config import ModelConfig
 from jaxllm.planning.capacity import Device, choose_mesh
+from jaxllm.planning.speed import Cluster, Pace, quickest
 
 # In heartbeats of the worker.
 SETTLE = 3  # before a new worker may interrupt a running mesh; each fault doubles it
@@ -45,13 +48,14 @@ class Member:
     unreachable: bool = False  # it could not meet the others, which another try is unlikely to change
     served: float = 0.0  # seconds, in the meshes that have ended since its last fault
     ends: tuple[str, str] = ("", "")  # the addresses of its channel: the leader's, then its own
+    links: dict[str, Link] = field(default_factory=dict)  # to other workers, by the instance of their offers
 
     def __str__(self) -> str:
         return self.title
 
     @property
     def hardware(self) -> Hardware:
-        return self.offer.hardware or Hardware("none", (), 0.0)
+        return self.offer.hardware or Hardware("none", (), 0.0, 0.0)
 
     @property
     def settled(self) -> bool:
@@ -111,7 +115,14 @@ class Seat:
 class Assignment:
     options: Options  # with the mesh and the layers of each stage
     seats: tuple[Seat, ...]  # in the order of the mesh
-    cost: tuple[int, ...]  # lower is better
+    cost: tuple[int, ...]  # lower is better. It says which workers to use, and so leaves their links out
+    offered: tuple[Member, ...]  # the workers that the seats were chosen from
+    unsurveyed: bool  # with more known of the links, the same seats may get another mesh
+
+    @property
+    def seating(self) -> list[tuple[Member, int]]:
+        """What processes cannot change once they have joined jax.distributed."""
+        return [(seat.member, seat.devices) for seat in self.seats]
 
 
 def assign(config: ModelConfig, options: Options, members: Sequence[Member]) -> Assignment:
@@ -129,7 +140,8 @@ def assign(config: ModelConfig, options: Options, members: Sequence[Member]) -> 
 
 
 def _assign(config: ModelConfig, wanted: Options, options: Options, members: Sequence[Member]) -> Assignment:
-    fastest = max(member.hardware.speed for member in members)
+    pace = max((member.hardware for member in members), key=lambda hardware: hardware.speed)
+    fastest = pace.speed
     devices, owners = [], []
     for member in sorted(members, key=lambda member: member.name):  # the same workers get the same slices again
         hardware = member.hardware
@@ -137,6 +149,14 @@ def _assign(config: ModelConfig, wanted: Options, options: Options, members: Seq
         devices += [Device(memory, member.name, hardware.platform, speed) for memory in hardware.memories]
         owners += [member] * len(hardware.memories)
     placement = choose_mesh(config, options, devices, spares=True)
+    cost = (devices[0].platform == "cpu", str(placement.shape) != wanted.mesh, options != wanted, *placement.rank)
+    seated: dict[Hashable, Member] = {owners[index].name: owners[index] for index in placement.devices}
+    known = all(b.offer.instance in a.links for a, b in itertools.permutations(seated.values(), 2))
+    # What a socket shows says little of NCCL's links, and Gloo adds much of its own to each exchange.
+    weighed = devices[0].platform == "cpu" and options.links != "xla"
+    if weighed and known:
+        cluster = Cluster(devices, Pace(fastest, pace.multiply), lambda a, b: seated[a].links[seated[b].offer.instance])
+        placement = quickest(config, options, cluster, placement)
     held: dict[Member, list[range]] = {}
     for index, share in zip(placement.devices, placement.shares, strict=True):
         held.setdefault(owners[index], []).append(share.layers)
@@ -144,9 +164,8 @@ def _assign(config: ModelConfig, wanted: Options, options: Options, members: Seq
         Seat(member, len(layers), range(layers[0].start, layers[-1].stop), _address(member, members))
         for member, layers in held.items()
     )
-    shape = str(placement.shape)
-    cost = (devices[0].platform == "cpu", shape != wanted.mesh, options != wanted, *placement.rank)
-    return Assignment(replace(options, mesh=shape, stage_layers=placement.stage_layers), seats, cost)
+    options = replace(options, mesh=str(placement.shape), stage_layers=placement.stage_layers)
+    return Assignment(options, seats, cost, tuple(members), weighed and not known)
 
 
 def _address(member: Member, members: Sequence[Member]) -> str:

@@ -1,7 +1,7 @@
 """What a leader and its members tell each other. The first message on a channel says which kind of channel it is.
 
 control   Offer, then Heartbeat and Order in turn; Signalled from the member, or Dismissed from the leader
-steps     Attach, (FreePort, Build,) Ready, then Step, Collect and Result; Failed from the member at any point
+steps     Attach, (FreePort, Build, (Surveyed, Build,)) Ready, then Step, Collect and Result; Failed at any point
 file      Read, then Results, or Failed
 
 A field's annotation holds the values that its reader can act on, and a channel refuses any other.
@@ -16,8 +16,10 @@ from msgspec import Meta
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.sizes import format_size
 from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
-from jaxllm.mesh.hosts import Culprit, describe_error
+from jaxllm.mesh.hosts import describe_error
 from jaxllm.mesh.net.channel import Channel, Message, Natural
+from jaxllm.mesh.net.peers import Culprit
+from jaxllm.mesh.net.survey import Link
 
 MISSED_HEARTBEATS = 5  # in a row, after which a member, its child process or its leader counts as lost
 
@@ -54,6 +56,7 @@ class Hardware(Message, frozen=True):
     platform: str
     memories: tuple[Annotated[int, Meta(ge=0, le=2**60)], ...]  # bytes, for each device
     speed: Annotated[float, Meta(ge=1e-3, le=1e18)]  # bytes of weights that one device gets through in a second
+    multiply: Annotated[float, Meta(ge=1e-3, le=1e18)]  # weights times tokens, likewise
 
     def __str__(self) -> str:
         memory, speed = format_size(sum(self.memories)), format_size(self.speed)
@@ -123,10 +126,17 @@ class Build(Message, frozen=True):
     devices: tuple[Annotated[int, Meta(ge=1)], ...]  # how many each process gives
     digest: str | None  # of the manifest that the leader saw at the model's URL
     seconds: Seconds  # that are left for loading
+    survey: bool = False  # only join and measure the links; another Build will follow
 
     def __post_init__(self) -> None:
         if self.index >= len(self.devices):
             raise ValueError(f"there is no process {self.index} among {len(self.devices)}")
+
+
+class Surveyed(Message, frozen=True):
+    """From a worker's child process: its link to each other process."""
+
+    links: dict[int, Link]
 
 
 class Ready(Message, frozen=True):

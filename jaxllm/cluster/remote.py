@@ -22,7 +22,7 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.cluster.members import Member
-from jaxllm.cluster.messages import Collect, Failed, FreePort, Ready, Result, check_result
+from jaxllm.cluster.messages import Collect, Failed, FreePort, Ready, Result, Surveyed, check_result
 from jaxllm.engine.engine import MeshLost
 from jaxllm.engine.step import Description, Limits, Runner, Step
 from jaxllm.mesh.net.channel import BadMessage, Channel, encode
@@ -139,7 +139,7 @@ class RemoteRunner:
                 return
         channel.socket.settimeout(None)
         try:
-            while not isinstance(message := channel.receive(Result, FreePort, Ready, Failed), Failed):
+            while not isinstance(message := channel.receive(Result, FreePort, Surveyed, Ready, Failed), Failed):
                 self._heard.put((index, message))
             member = self.members[
                 index if message.culprit is None or message.culprit >= len(self.members) else message.culprit

@@ -11,9 +11,9 @@ import socket
 import time
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
-from jaxllm.mesh.hosts import Culprit
 from jaxllm.mesh.net.channel import Channel, Message, Natural, listen
 from jaxllm.mesh.net.lobby import Lobby
+from jaxllm.mesh.net.peers import Culprit
 
 _ARRIVAL_SECONDS = 5.0  # for a connection to say who it is
 _VERDICT_BYTES = 1 << 16

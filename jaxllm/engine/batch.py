@@ -29,8 +29,8 @@ class Piece:
 
 
 class MicroBatch:
-    def __init__(self, kind: Kind, limits: Limits) -> None:
-        self.kind, self.limits = kind, limits
+    def __init__(self, kind: Kind, limits: Limits, lane: int = 0) -> None:
+        self.kind, self.limits, self.lane = kind, limits, lane
         self.pieces: list[Piece] = []
         self.lengths = dict.fromkeys(ARRAYS, 0)  # how many entries the pieces have given each array
         self._parts: dict[str, list[Any]] = {name: [] for name in ARRAYS}
@@ -56,4 +56,4 @@ class MicroBatch:
 
     def step(self) -> Step:
         arrays = {name: spec.join(self._parts[name]) for name, spec in ARRAYS.items()}
-        return Step(self.kind.first_layer, self.kind.stop_layer, self.kind.output, **arrays)
+        return Step(self.kind.first_layer, self.kind.stop_layer, self.kind.output, **arrays, lane=self.lane)

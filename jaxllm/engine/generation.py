@@ -81,7 +81,7 @@ class Generation(Request):
         """Every known token, and perhaps one that is not known yet.
 
         If the engine waited for each token before it scheduled the next step, the devices would idle meanwhile. So
-        once all known tokens are scheduled, it also schedules the one that the step in flight will sample. The runner
+        once all known tokens are scheduled, it also schedules the one that a step in flight will sample. The runner
         still has that step's samples, and `add_to` tells it which row to take. Penalties rule this out, as the next
         step's adjustments depend on the token.
 

@@ -12,6 +12,8 @@ from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.step import PAGE_SIZE, Limits
 from jaxllm.engine.suspects import Suspects
 
+PIECES_PER_STAGE = 16  # of a lone prompt on a pipeline, as long as each has a quarter of a step's tokens
+
 
 class Scheduler:
     """Only a request that started earlier preempts another, so the oldest always makes progress.
@@ -31,6 +33,7 @@ class Scheduler:
         self.suspects = Suspects()
         self.short_of_pages = False
         self.steps = self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self._turn = 0  # of the next step. Turns go round the lanes, and skip those with no work
         self._prefix_cache = prefix_cache
         self._pinned_when_set_aside = 0  # pages
 
@@ -43,7 +46,7 @@ class Scheduler:
         if request.pinned and request.pinned.pages:
             # A session has had its turn in the queue, whose head may be waiting for the very pages it holds.
             request.pages, request.scheduled = request.pinned.pages, request.pinned.length
-            request.last_step = self.steps
+            request.last_step = self._turn
             self.running.insert(0, request)
         else:
             self.waiting.add(request)
@@ -83,23 +86,24 @@ class Scheduler:
         if self.set_aside and self._pinned_pages() < self._pinned_when_set_aside:
             while self.set_aside:
                 self.waiting.add_first(self.set_aside.pop())
-        ready = self._reserve() or self._admit()
+        ready = self._reserve() or self._admit() or self._skip_idle_lanes()
         if not ready:
             return None
+        lane = self._turn % self.limits.stages
         if suspect := next((request for request in ready if request in self.suspects.alone), None):
-            batch = MicroBatch(suspect.kind, self.limits)
+            batch = MicroBatch(suspect.kind, self.limits, lane)
             self._give(batch, suspect, others=bool(self.waiting))
         else:
-            batch = MicroBatch(min(ready, key=lambda request: request.last_step).kind, self.limits)
+            batch = MicroBatch(min(ready, key=lambda request: request.last_step).kind, self.limits, lane)
             self._fill(batch, [request for request in ready if request.kind == batch.kind])
         if not batch.pieces:
             return None
         for piece in batch.pieces:
             request = piece.request
-            request.scheduled, request.last_step = piece.stop, self.steps
+            request.scheduled, request.last_step = piece.stop, self._turn
             request.steps_in_flight += 1
             request.started = request.started or time.monotonic()
-        self.steps += 1
+        self.steps, self._turn = self.steps + 1, self._turn + 1
         return batch
 
     def take_back(self, batch: MicroBatch) -> None:
@@ -130,26 +134,40 @@ class Scheduler:
             if request.done:
                 self.remove(request)
 
+    def _skip_idle_lanes(self) -> list[Request]:
+        """With fewer requests than stages, move on to the lane of the oldest in flight, and see what can run ahead."""
+        turns = [request.last_step + self.limits.stages for request in self.running if request.steps_in_flight]
+        if not turns or min(turns) <= self._turn:
+            return []
+        self._turn = min(turns)
+        return self._reserve()
+
     def _fill(self, batch: MicroBatch, ready: list[Request]) -> None:
         """Decoding requests go first, with a token each, so that a long prompt never stalls a stream.
 
-        On a pipeline a step takes only its share of them, which leaves a micro-batch for each other stage. The room
-        that is left goes to prompts: those already begun, then waiting ones, which start here.
+        The room that is left goes to prompts: those already begun, then waiting ones, which start here. On a pipeline
+        a step takes only its share of the requests, which leaves a micro-batch for each other stage.
         """
         decoding = sorted((r for r in ready if self._left(r) == 1), key=lambda request: request.last_step)
         prefilling = [request for request in ready if self._left(request) > 1]
         for request in decoding[: -(-len(self.running) // self.limits.stages)]:
             self._give(batch, request)
-        while batch.room and (prefilling := prefilling or self._admit()):
+        most = max(-(-(len(self.running) + len(self.waiting)) // self.limits.stages), len(batch.pieces) + 1)
+        while batch.room and len(batch.pieces) < most and (prefilling := prefilling or self._admit()):
             request = prefilling.pop(0)
             if request.kind == batch.kind and request not in self.suspects.alone:
                 self._give(batch, request, others=bool(prefilling or self.waiting))
 
     def _give(self, batch: MicroBatch, request: Request, others: bool = False) -> None:
-        """Give a request the room that it can use. A long prompt leaves a quarter to any `others` behind it."""
-        room, left = batch.room, self._left(request)
-        if others and left > 2 * self.limits.max_step_tokens:
+        """Give a request the room that it can use. A long prompt leaves a quarter to any `others` behind it.
+
+        Stages idle while a prompt's first piece goes in and its last comes out, so a lone prompt is cut smaller.
+        """
+        room, left, most = batch.room, self._left(request), self.limits.max_step_tokens
+        if others and left > 2 * most:
             room -= room // 4
+        if not others and self.limits.stages > 1 and isinstance(request, Generation):
+            room = min(room, max(len(request.tokens) // (PIECES_PER_STAGE * self.limits.stages), -(-most // 4)))
         try:
             if room and left:
                 request.add_to(batch, request.scheduled + min(left, room))
@@ -157,8 +175,13 @@ class Scheduler:
             self.failed[request] = error
 
     def _left(self, request: Request) -> int:
+        """How many of its positions the next step could take.
+
+        A lane's previous step leaves the pipeline before its next one enters, so its samples are there in time.
+        """
+        runs_ahead = request.last_step == self._turn - self.limits.stages
         try:
-            return 0 if request.resting else request.schedulable(self.limits.runs_ahead) - request.scheduled
+            return 0 if request.resting else request.schedulable(runs_ahead) - request.scheduled
         except Exception as error:
             self.failed[request] = error
             return 0

@@ -86,7 +86,7 @@ class Step:
     first_layer: int
     stop_layer: int
     output: Output
-    tokens: np.ndarray = _array(np.int32, "tokens")  # -1 - r stands for what row r of the previous step samples
+    tokens: np.ndarray = _array(np.int32, "tokens")  # -1 - r stands for what row r of the lane's previous step samples
     positions: np.ndarray = _array(np.int32, "tokens")
     starts: np.ndarray = _array(np.int32, "sequences", bounds=True)  # of each sequence's tokens
     page_tables: np.ndarray = _array(np.int32, "sequences", "pages")
@@ -94,6 +94,7 @@ class Step:
     adjustment_starts: np.ndarray = _array(np.int32, "rows", bounds=True)
     adjustments: np.ndarray = _array(ADJUSTMENT, "adjustments", only_for="last")  # at most one for a row and token
     hidden: np.ndarray = _array(np.float32, "tokens", "width", only_for="first")  # in place of `tokens`, unless empty
+    lane: int = 0  # a pipeline has one for each stage, and holds one step of each at a time
 
 
 ARRAYS: dict[str, ArraySpec] = {each.name: each.metadata["spec"] for each in fields(Step) if each.metadata}
@@ -112,13 +113,8 @@ class Limits:
 
     @property
     def depth(self) -> int:
-        """Steps in flight: one in each stage, or on a single stage, one running and one queued behind it."""
-        return max(self.stages, 2)
-
-    @property
-    def runs_ahead(self) -> bool:
-        """Whether a step may use tokens that the previous step has yet to sample."""
-        return self.stages == 1
+        """Steps in flight: one in each stage, and one queued behind them."""
+        return self.stages + 1
 
     @property
     def max_rows(self) -> int:

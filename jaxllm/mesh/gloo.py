@@ -5,35 +5,29 @@ spans them holds no Python call stack, no setting of the kernels, and no divisio
 """
 
 import contextlib
-import ctypes
-import logging
 import os
 import re
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import multihost_utils
+from jax._src import xla_bridge
+from jax._src.distributed import global_state
+from jax._src.lib import _jax
 
 from jaxllm.base.host import is_loopback
 from jaxllm.base.mesh_shape import TENSOR
+from jaxllm.mesh.distributed import own_address
 from jaxllm.mesh.xla_links import XlaLinks
 
-log = logging.getLogger(__name__)
-
 COMPILER_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-ADDRESS_ADVICE = (
-    "On CPUs, Gloo listens where a host name resolves, often a loopback address, unless the process has "
-    "CAP_SYS_ADMIN; give each host's name its real address in /etc/hosts"
-)
 
 _GATHER_BYTES = 1 << 17  # up to here one round of gathering beats the several of an all-reduce
 _TRACEBACK_DEFAULT = 100
-_CLONE_NEWUTS = 0x04000000
 
 
 class GlooLinks(XlaLinks):
@@ -45,9 +39,9 @@ class GlooLinks(XlaLinks):
     def compiler_options(self) -> dict[str, Any]:
         return COMPILER_OPTIONS if self.identical_programs else {}
 
-    def connect(self, barrier: Callable[[], object]) -> None:
-        with connecting():
-            super().connect(barrier)
+    def _greet(self) -> None:
+        with _quietly():
+            super()._greet()
 
     def _sums_by_gathering(self, x: jax.Array, wire: str) -> bool:
         return wire != "float32" or x.nbytes * (self.mesh.shape[TENSOR] - 2) <= _GATHER_BYTES
@@ -69,16 +63,32 @@ def prepare_process() -> None:
                     os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
 
 
-@contextlib.contextmanager
-def connecting(everyone: bool = False) -> Iterator[None]:
-    """Around a first collective. Gloo announces each connection on standard output, where results go; drop those lines.
-
-    Gloo also gives up on a first connection after 30 s. If `everyone` in jax.distributed takes part, they first meet
-    at the coordinator's barrier, which waits.
+def listen_where_reachable(always: bool = False) -> None:
+    """Gloo listens where the host's name points, which on Debian and Ubuntu is often 127.0.1.1. In that case, or
+    `always`, give it this host's real address. JAX has no setting for that, and it is too late once its devices start.
     """
-    if everyone:
-        with multihost_utils.live_devices(jax.devices()):
-            pass
+    if jax.config.jax_cpu_collectives_implementation != "gloo":  # type: ignore[attr-defined]
+        return
+
+    def make_client() -> Any:
+        if not always and _name_is_reachable():
+            return xla_bridge.make_cpu_client()
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(global_state.client, hostname=own_address()))
+
+    with contextlib.suppress(RuntimeError):  # they have started
+        xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def _name_is_reachable() -> bool:
+    try:
+        return not is_loopback(str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0]))
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Gloo announces each connection on standard output, where results go; drop those lines."""
     stdout = os.dup(1)
     with tempfile.TemporaryFile() as held, open(stdout, "wb") as restored:
         os.dup2(held.fileno(), 1)
@@ -88,44 +98,3 @@ def connecting(everyone: bool = False) -> Iterator[None]:
             os.dup2(stdout, 1)
             held.seek(0)
             restored.writelines(line for line in held if not re.search(rb"\[Gloo\]|peer ranks|^\d*$", line))
-
-
-def start_listening(address: str | None, start_devices: Callable[[], object]) -> str:
-    """Start JAX's devices with Gloo at `address` if it can be done, and warn if not. Returns this host's address."""
-    with _host_named(address):
-        start_devices()
-        listening = _own_address()
-    address = address or listening
-    if jax.default_backend() == "cpu" and jax.process_count() > 1:
-        if is_loopback(listening) and not is_loopback(address):
-            log.warning(
-                "CPU collectives listen where this host's name points, and %r points to %s, which other hosts cannot "
-                "reach; give it the address %s in /etc/hosts",
-                *(socket.gethostname(), listening, address),
-            )
-        elif is_loopback(address) and not is_loopback(listening):
-            log.warning("CPU collectives listen at %s, where this host's name points, and take any caller", listening)
-    return address
-
-
-def _own_address() -> str:
-    try:
-        return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
-    except OSError:
-        return "127.0.0.1"
-
-
-@contextlib.contextmanager
-def _host_named(address: str | None) -> Iterator[None]:
-    """Gloo listens where the host's name points, and JAX has no setting for it. So, given the privilege, this thread
-    takes a namespace in which only it sees the name change.
-    """
-    name, unshare = socket.gethostname(), getattr(ctypes.CDLL(None), "unshare", None)
-    if address is None or unshare is None or unshare(_CLONE_NEWUTS) != 0:
-        yield
-        return
-    socket.sethostname(address)
-    try:
-        yield
-    finally:
-        socket.sethostname(name)

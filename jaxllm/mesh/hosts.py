@@ -1,7 +1,6 @@
 """The processes that share a mesh, and the little they tell each other. One process alone needs no JAX here."""
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -11,24 +10,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
-import numpy as np
-
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import public_name
+from jaxllm.mesh.net.peers import Culprit, Peers
 
 T = TypeVar("T")
 
-_BLOCK = 1024  # bytes; a message that fits takes one round
 _URL = re.compile(r"""\b\w+://\S*[^\s'",;:.)]""")  # without the punctuation that follows it
-
-
-class Culprit(Exception):
-    """Which process is to blame, and for what. An error that the other processes raise has it as its `__cause__`."""
-
-    def __init__(self, process: int, reason: str) -> None:
-        super().__init__(process, reason)
-        self.process, self.reason = process, reason
 
 
 def describe_error(error: BaseException) -> str:
@@ -52,17 +41,18 @@ class Hosts:
     def count(self) -> int:
         return len(self.processes)
 
+    @property
+    def peers(self) -> Peers:
+        """For several processes. The first use connects them."""
+        from jaxllm.mesh.distributed import peers_of
+
+        return peers_of(self.processes)
+
     def gather(self, value: Any) -> list[Any]:
         """Each process's value, as it comes out of JSON."""
         text = json.dumps(value).encode()
-        if self.count == 1:
-            return [json.loads(text)]
-        message, size = len(text).to_bytes(4, "little") + text, _BLOCK
-        while True:
-            rows = _exchanger(self.processes)(message[:size].ljust(size))
-            if (longest := 4 + max(int.from_bytes(row[:4], "little") for row in rows)) <= size:
-                return [json.loads(row[4:]) for row in rows]
-            size = 1 << longest.bit_length()
+        texts = self.peers.gather(text) if self.count > 1 else {self.processes[0]: text}
+        return [json.loads(texts[process]) for process in self.processes]
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action`, which must launch no collective. If it fails on any process, it fails on all."""
@@ -112,6 +102,7 @@ def all_hosts(mesh: Any = None) -> Hosts:
         wanted = 1
         with contextlib.suppress(ValueError):  # a bad shape is reported later, on every process
             wanted = -(-parse_mesh(mesh).size // int(told or 2))
+        gloo.listen_where_reachable()
         devices = find_devices(wanted)
     processes = tuple(sorted({device.process_index for device in devices}))
     if jax.process_index() not in processes:
@@ -119,30 +110,3 @@ def all_hosts(mesh: Any = None) -> Hosts:
     if len(processes) > 1 and devices[0].platform == "cpu":
         gloo.prepare_process()
     return Hosts(processes, processes.index(jax.process_index()))
-
-
-@functools.cache
-def _exchanger(processes: tuple[int, ...]) -> Callable[[bytes], list[bytes]]:
-    import jax
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-    from jaxllm.mesh import gloo
-
-    mesh = Mesh(np.array([jax.local_devices(process)[0] for process in processes]), ("process",))
-    sharding = NamedSharding(mesh, PartitionSpec("process"))
-    on_cpu = jax.default_backend() == "cpu"
-    options = gloo.COMPILER_OPTIONS if on_cpu else {}
-    spread = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()), compiler_options=options)
-
-    def exchange(block: bytes) -> list[bytes]:
-        own = np.frombuffer(block, np.uint8)[None]
-        try:
-            with jax.set_mesh(mesh):
-                rows = spread(jax.make_array_from_callback((len(processes), len(block)), sharding, lambda _: own))
-            return [row.tobytes() for row in np.asarray(rows)]
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise Unavailable(f"lost contact with another process: {error}") from error
-
-    with gloo.connecting(everyone=len(processes) == jax.process_count()) if on_cpu else contextlib.nullcontext():
-        exchange(bytes(_BLOCK))
-    return exchange

@@ -38,8 +38,11 @@ class Shard:
             x = jnp.where(jnp.arange(split.width)[None] < self.own([len(r) for r in split.ranges]), x, 0)
             shift = self.own([r.start % ALIGNMENT if r else 0 for r in split.ranges])
             x = lax.dynamic_update_slice_in_dim(jnp.zeros((len(x), matrix.layout.columns), x.dtype), x, shift, 1)
-        y = self.kernels.linear(x, matrix, self.slot, self.live)
-        return self.links.all_reduce(y, self.dtype) if RULES.get(columns) else y
+
+        def product(x: jax.Array, live: jax.Array) -> jax.Array:
+            return self.kernels.linear(x, matrix, self.slot, live)
+
+        return self.links.all_reduce(product, x, self.live, self.dtype) if RULES.get(columns) else product(x, self.live)
 
     def unfuse(self, y: jax.Array, axes: Sequence[str]) -> list[jax.Array]:
         return jnp.split(y, list(accumulate(self.plan.splits[axis].width for axis in axes[:-1])), axis=-1)
@@ -52,10 +55,10 @@ class Shard:
         local = ids - self.own([r.start for r in split.ranges])
         held = (local >= 0) & (local < self.own([len(r) for r in split.ranges]))
         found = self.kernels.take(matrix, self.slot, jnp.where(held, local, 0))
-        return self.links.all_reduce(jnp.where(held[:, None], found, 0), found.dtype)
+        return self.links.all_reduce(lambda rows, _: rows, jnp.where(held[:, None], found, 0), self.live, found.dtype)
 
     def logits(self, x: jax.Array, matrix: Matrix) -> jax.Array:
         """float32 [tokens, vocab] from the last matrix of the stack, without the padding."""
         head = jnp.int32(len(matrix.parts[0]) - 1)
-        padded = self.links.all_gather(self.kernels.linear(x, matrix, head, self.live))
+        padded = self.links.all_gather(self.kernels.linear(x, matrix, head, self.live), self.live)
         return padded[:, : self.plan.splits["vocab"].size]

@@ -28,6 +28,12 @@ class Footprint:
     def layer(self, rank: int | None = None) -> int:
         return sum(self._slot(path, rank) for path, declared in self._declared.items() if declared.place == "layers")
 
+    def layer_weights(self) -> int:
+        """How many weights of a layer's matrices a device holds, padding included."""
+        matrices = {path: d for path, d in self._declared.items() if d.place == "layers" and d.columns}
+        layouts = (slot_layout(declared, self.plan, self._formats[path]) for path, declared in matrices.items())
+        return sum(layout.rows * layout.columns for layout in layouts)
+
     def ends(self, stage: int, rank: int | None = None) -> int:
         """What a stage holds beside its layers. An empty slot takes memory on an accelerator, but not on a CPU."""
         filled_by = stage if self.cpu or rank is not None else None

@@ -8,26 +8,24 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm.base.host import host_memory
-from jaxllm.base.mesh_shape import MeshShape, parse_mesh
+from jaxllm.base.mesh_shape import MeshShape
 from jaxllm.base.options import Options
 from jaxllm.engine.step import PAGE_SIZE, Description
 from jaxllm.kernels.formats import FORMATS
+from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.select import select_kernels
-from jaxllm.mesh.devices import adopt_mesh, find_devices, free_memory, make_mesh
-from jaxllm.mesh.gloo import GlooLinks
+from jaxllm.mesh.devices import free_memory
 from jaxllm.mesh.hosts import Hosts, all_hosts
 from jaxllm.mesh.plan import plan_shards
-from jaxllm.mesh.xla_links import XlaLinks
-from jaxllm.models.config import ModelConfig
-from jaxllm.planning.capacity import Device, choose_mesh, plan_model
+from jaxllm.mesh.select import select_links
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
 from jaxllm.runner.compile_cache import enable_compile_cache, replace_damaged_entries
 from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.facts import model_facts
 from jaxllm.runner.network import Network
 from jaxllm.runner.opening import OpenedModel, open_tensors
+from jaxllm.runner.placing import place_model
 from jaxllm.weights.formats import plan_formats
 from jaxllm.weights.load import Loader, local_formats
 from jaxllm.weights.params import Params
@@ -53,15 +51,14 @@ def build_runner(
     if hosts.count == 1 or jax.default_backend() != "cpu":  # else only process 0 would gain, and wait for the rest
         enable_compile_cache()
     replace_damaged_entries()
-    options, mesh = _place(options, tensors.model.config, hosts, per_process)
+    options, mesh = place_model(options, tensors.model.config, hosts, per_process)
     network, params = load_network(options, tensors, mesh, hosts)
     shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
     scratch = 0 if platform == "cpu" else scratch_bytes(replace(options, kernels=kernels), config, network.plan)
     room = min(hosts.gather(_kv_room(network, params, memory, scratch)))
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving)
     description = Description(str(shape), kernels, platform, options.quantize)
-    if hosts.count > 1:
-        network.links.connect(lambda: hosts.gather(None))
+    network.links.connect()
     runner = hosts.together(lambda: DeviceRunner(network, params, limits, description))
     if serving:
         hosts.together(runner.compile_all)
@@ -72,11 +69,12 @@ def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -
     """The hosts settle on kernels and formats first, so a difference shows before any of them reads a weight."""
     model, platform = tensors.model, mesh.devices.flat[0].platform
     plan = plan_shards(model.dimensions(), MeshShape(*mesh.devices.shape), options.stage_layers)
-    links = (GlooLinks if platform == "cpu" else XlaLinks)(mesh, options.sync_dtype)
     kernels = hosts.together(
         lambda: select_kernels(options.kernels, platform, options.threads, len(mesh.local_devices))
     )
     hosts.check_same({"kernels": kernels.name}, "install jaxllm alike on every host, or use kernels='xla'")
+    links = select_links(options.links, mesh, hosts, options.sync_dtype)
+    alike = isinstance(kernels, NativeKernels) and len(set(hosts.gather(library.arithmetic()))) == 1
     if links.identical_programs and isinstance(kernels, NativeKernels):
         kernels = kernels.anonymous()
 
@@ -85,7 +83,7 @@ def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -
     reports = hosts.gather({path: [format.name for format in formats] for path, formats in local.items()})
     stored = {path: [FORMATS[name] for report in reports for name in report[path]] for path in local}
     loader = Loader(tensors, plan_formats(model.declarations(), stored, options), plan, kernels, mesh)
-    network = Network(model, plan, kernels, links, mesh, platform, exact=options.dtype == "float32", loader=loader)
+    network = Network(model, plan, kernels, links, mesh, platform, options.dtype == "float32", loader, alike)
     return network, hosts.together(loader.load)
 
 
@@ -99,25 +97,3 @@ def _kv_room(network: Network, params: Params, memory: int | None, scratch: int)
         weights = used * sum(array.addressable_data(0).nbytes for array in jax.tree.leaves(params))
         free = min(free, max(int(memory / len(network.mesh.local_devices) - weights), 0))
     return free // (math.prod(page.sharding.shard_shape(page.shape)) * page.dtype.itemsize) * PAGE_SIZE
-
-
-def _place(
-    options: Options, config: ModelConfig, hosts: Hosts, per_process: Sequence[int] | None
-) -> tuple[Options, Mesh]:
-    if options.mesh is None:
-        stages = len(options.stage_layers or "1")
-        local = [device for device in find_devices(stages) if device in jax.local_devices()]
-        platform = local[0].platform
-        if platform == "cpu":  # virtual devices beyond those that the stages need would only share the same cores
-            count = -(-stages // hosts.count)
-            sizes = [host_memory() // count] * count
-        else:
-            sizes = [free_memory(Mesh(np.array([device]), ("device",))) for device in local]
-        devices = [Device(size, host, platform) for host, own in enumerate(hosts.gather(sizes)) for size in own]
-        placement = choose_mesh(config, options, devices)
-        options = replace(options, mesh=str(placement.shape), stage_layers=placement.stage_layers)
-    if not isinstance(options.mesh, str):
-        return options, adopt_mesh(options.mesh)
-    shape = parse_mesh(options.mesh)
-    plan_model(config, shape, options.stage_layers)  # a mesh that the model cannot use should not start JAX
-    return options, make_mesh(shape, per_process)

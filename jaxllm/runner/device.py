@@ -1,5 +1,6 @@
 """The runner that computes: it keeps the pipeline full, and the weights and KV pages on the devices."""
 
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable
@@ -34,6 +35,8 @@ class DeviceRunner:
         with jax.set_mesh(network.mesh):  # in place of any that the user's script has set
             self._state = _zeros(abstract_state(network, limits))
         self._stages: list[Step | None] = [None] * limits.stages  # what each will work on at the next tick
+        # While this is a list, each call adds its ledgers, and whether a token came of it.
+        self.ledgers: list[tuple[jax.Array, bool]] | None = None
         self._finished: deque[tuple[Step, jax.Array | np.ndarray]] = deque()
         self._compiler = ThreadPoolExecutor(1, "jaxllm-compiler")
         self._compiling: dict[int, Future[None]] = {}  # backward passes, by their tokens
@@ -46,23 +49,55 @@ class DeviceRunner:
                 advance(1)
 
     def submit(self, step: Step) -> None:
+        with self.network.links.naming_losses():
+            self._submit(step)
+
+    def collect(self) -> np.ndarray:
+        with self.network.links.naming_losses():
+            return self._collect()
+
+    def yield_to_xla(self) -> None:
+        """Every process calls it before a program that uses XLA's own collectives, whatever the links."""
+        self._settle()
+        self.network.links.differentiable().connect()
+
+    def close(self) -> None:
+        self._compiler.shutdown(cancel_futures=True)
+        if self.network.links.name == "native":  # the other processes may need this one's part of a step in flight
+            with contextlib.suppress(jax.errors.JaxRuntimeError, RuntimeError, ValueError):
+                self._settle()
+        self.network.links.close()
+        self._finished.clear()
+        self._programs.clear()
+        self._blank_inputs.clear()
+        self.params, self._state = {}, None
+
+    def _settle(self) -> None:
+        """Only the state keeps calls in order. A program without it might overtake a step on some processes."""
+        jax.block_until_ready(self._state)
+
+    def _submit(self, step: Step) -> None:
         if step.output in (Output.GRADIENT, Output.COMPILED):
             while any(self._stages):  # results keep their order, and a backward pass uses every stage twice
                 self._finish_oldest()
             tokens = max(1 << (len(step.tokens) - 1).bit_length(), 32)
             result = self._backward(step, tokens) if step.output == Output.GRADIENT else self._compiled(tokens)
             return self._finished.append((step, result))
-        # A pipeline moves on only when it must: a lone micro-batch then runs all its ticks in one call.
+        # A pipeline moves on only when it must, or is full: a lone micro-batch then runs all its ticks in one call.
+        while any(other and other.lane == step.lane for other in self._stages):
+            self._finish_oldest()
         if self._stages[0] is not None:
             self._advance(1)
         self._stages[0] = step
-        if self.limits.stages == 1:
+        if all(self._stages):
             self._advance(1)
 
-    def collect(self) -> np.ndarray:
+    def _collect(self) -> np.ndarray:
         if not self._finished:
             self._finish_oldest()
         step, array = self._finished.popleft()
+        if (next_up := self._stages[0]) and next_up.lane == step.lane and not any(self._stages[1:]):
+            self._finish_oldest()  # no other lane has work, so it need not wait for company
         result, config = np.asarray(array), self.network.model.config
         if step.output == Output.SAMPLES:
             return result[: len(step.rows)].view(SAMPLE)[:, 0]
@@ -71,13 +106,6 @@ class DeviceRunner:
         width = config.width_at(step.first_layer if step.output == Output.GRADIENT else step.stop_layer)
         hidden = result[: len(step.tokens), :width]
         return self._logits(hidden) if step.output == Output.LOGITS else hidden
-
-    def close(self) -> None:
-        self._compiler.shutdown(cancel_futures=True)
-        self._finished.clear()
-        self._programs.clear()
-        self._blank_inputs.clear()
-        self.params, self._state = {}, None
 
     def _finish_oldest(self) -> None:
         oldest = max(stage for stage, step in enumerate(self._stages) if step is not None)
@@ -98,7 +126,10 @@ class DeviceRunner:
         shape = jax.ShapeDtypeStruct((tokens, self.network.width), np.float32)
         x, grad = np.split(step.hidden, [self.network.model.config.width_at(step.first_layer)], axis=1)
         layers = np.array([step.first_layer, step.stop_layer], np.int32)
-        return self._program(tokens)(self.params, _padded(x, shape), _padded(grad, shape), layers)
+        program = self._program(tokens)
+        self.yield_to_xla()
+        result = program(self.params, _padded(x, shape), _padded(grad, shape), layers)
+        return result.block_until_ready() if self.network.links.name == "native" else result
 
     def _advance(self, ticks: int) -> None:
         steps = self._stages
@@ -112,15 +143,19 @@ class DeviceRunner:
             if step is not None and len(values := getattr(step, name)):
                 apart[name] = _padded(as_columns(values), blank)
         inputs = Inputs(bucket.pack(steps, ticks), apart)
-        self._state, samples, hidden = program(self.params, self._state, inputs)
+        self._state, samples, hidden, ledgers = program(self.params, self._state, inputs)
         self._stages = [None] * ticks + steps[:-ticks]
+        if self.ledgers is not None:
+            self.ledgers.append((ledgers, finishing is not None and len(finishing.rows) > 0))
         if finishing is not None:
             result = samples if finishing.output == Output.SAMPLES else hidden
+            result = result.addressable_data(0)  # all devices have the same, and one's copy is quicker to fetch
             result.copy_to_host_async()
             self._finished.append((finishing, result))
 
     def _logits(self, hidden: np.ndarray) -> np.ndarray:
         head, shape = self._program(None), jax.ShapeDtypeStruct((HEAD_ROWS, hidden.shape[1]), np.float32)
+        self._settle()
         pieces = np.split(hidden, range(HEAD_ROWS, len(hidden), HEAD_ROWS))
         return np.concatenate(
             [np.asarray(head(self.params, _padded(x, shape), np.int32(len(x))))[: len(x)] for x in pieces]
@@ -133,8 +168,9 @@ class DeviceRunner:
         return self._programs[bucket]
 
     def _compile(self, bucket: Shape) -> None:
+        links = self.network.links.differentiable() if isinstance(bucket, int) else self.network.links
         with jax.set_mesh(self.network.mesh):
-            self._programs[bucket] = self._trace(bucket).lower().compile(self.network.links.compiler_options)
+            self._programs[bucket] = self._trace(bucket).lower().compile(links.compiler_options)
 
     def _trace(self, bucket: Shape) -> jax.stages.Traced:
         if bucket is None:

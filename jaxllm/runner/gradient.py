@@ -43,9 +43,9 @@ class _Sweep:
 
         def tick(stage: jax.Array, carried: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             y, inputs = lax.fori_loop(*self._work(stage), layer, (carried[0], carried[2]))
-            return self.network.links.to_next_stage(y), y, inputs
+            return self.network.links.to_next_stage(y, rows, rows)(), y, inputs
 
-        x = self._enter(self.x)
+        x, rows = self._enter(self.x), jnp.int32(len(self.x))
         inputs = jnp.zeros((self.network.plan.slots, *x.shape), x.dtype)
         return lax.fori_loop(0, self.network.plan.shape.stages, tick, (x, x, inputs))[1:]
 
@@ -109,6 +109,7 @@ def trace_backward(network: Network, params: Params, tokens: int) -> jax.stages.
 def differentiable(network: Network, params: Params, max_context: int) -> Callable[[Params, Any], jax.Array]:
     """apply(params, embeddings [batch, tokens, width]) -> float32 logits [batch, tokens, vocab]."""
     config, specs = network.model.config, specs_of(params)
+    network.links.differentiable().connect()
     whole, by_stage = PartitionSpec(), PartitionSpec(STAGE)
 
     def sweep_of(params: Params, x: jax.Array) -> _Sweep:
@@ -123,7 +124,7 @@ def differentiable(network: Network, params: Params, max_context: int) -> Callab
         sweep = sweep_of(params, x)
         y, inputs = sweep.forward()
         logits = network.on_stage(-1, lambda: sweep.head(y), lambda: jnp.zeros((len(y), config.vocab_size)))
-        return network.links.from_last_stage(logits).reshape(*x.shape[:2], -1), y, inputs
+        return sweep.network.links.from_last_stage(logits, jnp.int32(len(y))).reshape(*x.shape[:2], -1), y, inputs
 
     def backward(params: Params, x: jax.Array, y: jax.Array, inputs: jax.Array, grad: jax.Array) -> jax.Array:
         sweep, grad = sweep_of(params, x), grad.reshape(len(y), -1)

@@ -1,7 +1,7 @@
 """A model together with all that was decided about running it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -32,6 +32,7 @@ class Network:
     platform: str
     exact: bool  # float32 throughout
     loader: Loader | None = None  # what read the weights, and can read new ones into the same layout
+    alike: bool = False  # given the same logits, every device is sure to draw the same tokens
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -53,6 +54,10 @@ class Network:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec()))
 
     # The rest is for use inside shard_map.
+
+    def begin(self) -> "Network":
+        """For one program that uses the links."""
+        return replace(self, links=self.links.begin())
 
     def shard(self, live: jax.Array | int, slot: jax.Array | int = 0, layer: jax.Array | int = 0) -> Shard:
         return Shard(self.plan, self.kernels, self.links, self.dtype, *map(jnp.int32, (live, slot, layer)))

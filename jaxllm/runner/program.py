@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxllm.base.mesh_shape import STAGE
+from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.engine.step import ARRAYS, ROW, Limits, Output
 from jaxllm.kernels.interface import SMALL_STEP, Batch
 from jaxllm.models.decoder import Decoder
@@ -30,7 +30,7 @@ class State(NamedTuple):
 
     cache: Any
     arriving: Any  # [stages, tokens, width]: the activations that each stage will work on next
-    sampled: Any  # [rows]: the last step's tokens, for a step that was scheduled before the host saw them
+    sampled: Any  # [lanes, rows]: each one's last tokens, for a step that was scheduled before the host saw them
 
 
 class Inputs(NamedTuple):
@@ -41,7 +41,7 @@ class Inputs(NamedTuple):
 def abstract_state(network: Network, limits: Limits) -> State:
     tokens = limits.max_step_tokens if limits.stages > 1 else 1
     arriving = on_mesh(network.mesh, (1, tokens, network.width), network.dtype, "layers")
-    return State(network.cache(limits.pages), arriving, network.everywhere(jnp.int32, limits.max_rows))
+    return State(network.cache(limits.pages), arriving, network.everywhere(jnp.int32, limits.stages, limits.max_rows))
 
 
 def abstract_inputs(network: Network, limits: Limits, bucket: Bucket) -> Inputs:
@@ -51,9 +51,12 @@ def abstract_inputs(network: Network, limits: Limits, bucket: Bucket) -> Inputs:
 
 
 def trace_step(network: Network, params: Params, limits: Limits, bucket: Bucket) -> jax.stages.Traced:
-    """(params, State, Inputs) -> (State, samples, hidden states), the last two of the micro-batch that finishes."""
+    """(params, State, Inputs) -> (State, samples, hidden states, each device's ledger or None).
+
+    The samples and hidden states are of the micro-batch that finishes.
+    """
     state = abstract_state(network, limits)
-    outputs = (specs_of(state), PartitionSpec(), PartitionSpec())
+    outputs = (specs_of(state), PartitionSpec(), PartitionSpec(), PartitionSpec(AXES))
     arguments = (params, state, abstract_inputs(network, limits, bucket))
     return trace(network, partial(_step, network, bucket), arguments, outputs, donate=(1,))
 
@@ -63,12 +66,13 @@ def trace_head(network: Network, params: Params) -> jax.stages.Traced:
     config = network.model.config
 
     def head(params: Params, hidden: jax.Array, live: jax.Array) -> jax.Array:
-        logits = network.on_stage(
+        begun = network.begin()
+        logits = begun.on_stage(
             -1,
-            lambda: network.model.bind(params).head(hidden.astype(network.dtype), network.shard(live)),
+            lambda: begun.model.bind(params).head(hidden.astype(begun.dtype), begun.shard(live)),
             lambda: jnp.zeros((HEAD_ROWS, config.vocab_size), jnp.float32),
         )
-        return network.links.from_last_stage(logits)
+        return begun.links.from_last_stage(logits, live)
 
     hidden, live = network.everywhere(jnp.float32, HEAD_ROWS, config.hidden_size), network.everywhere(jnp.int32)
     return trace(network, head, (params, hidden, live), PartitionSpec())
@@ -98,12 +102,13 @@ def own_settings() -> Iterator[None]:
 
 def _step(
     network: Network, bucket: Bucket, params: Params, state: State, inputs: Inputs
-) -> tuple[State, jax.Array, jax.Array]:
+) -> tuple[State, jax.Array, jax.Array, jax.Array | None]:
+    network = network.begin()
     model, links, stages = network.model.bind(params), network.links, network.plan.shape.stages
     entering = bucket.unpack(inputs.packets[0])
     x = network.on_stage(
         0,
-        lambda: _embed(network, model, entering, state.sampled, inputs.apart["hidden"]),
+        lambda: _embed(network, model, entering, state.sampled[entering["lane"]], inputs.apart["hidden"]),
         lambda: state.arriving[0, : bucket.tokens],
     )
     if stages == 1:
@@ -112,26 +117,28 @@ def _step(
     else:
         x, cache = _ticks(network, model, bucket, inputs.packets, x, state.cache)
         finishing = bucket.unpack(inputs.packets[stages - entering.ticks])
-
-    def nothing() -> jax.Array:
-        return jnp.zeros((bucket.rows, SAMPLE_WIDTH), jnp.int32)
-
+        # The micro-batches that stay in the pipeline set out for their next stage now, ready for the next call.
+        arrival = _hand_over(network, bucket, inputs.packets, entering.ticks, x)
+    rows = finishing.lengths["rows"]
     samples = lax.cond(
-        (finishing.lengths["rows"] > 0) & (lax.axis_index(STAGE) == stages - 1),
+        (rows > 0) & (lax.axis_index(STAGE) == stages - 1),
         lambda: _sample(network, model, finishing, x, inputs.apart["adjustments"]),
-        nothing,
+        lambda: jnp.zeros((bucket.rows, SAMPLE_WIDTH), jnp.int32),
     )
-    samples = links.from_last_device(samples)
-    hidden, arriving = x.astype(jnp.float32), state.arriving
+    if stages > 1 or not network.alike:
+        samples = links.from_last_device(samples, rows)
+    hidden, arriving, sampled = x.astype(jnp.float32), state.arriving, samples[:, 0]
     if stages > 1:
-        # The micro-batches that stay in the pipeline move to their next stage now, ready for the next call. That
-        # makes the stages wait for each other, so it must come after the head, which the last stage runs while the
-        # others are still in their layers. XLA orders operations only by their data, so the condition reads a
-        # sample, in a comparison that is always true.
+        # Waiting for the arrival must come after the head, which the last stage runs while the others are still in
+        # their layers. XLA orders operations only by their data, so the condition reads a sample, in a comparison
+        # that is always true.
         more = (entering.ticks < stages) & (samples[0, 0] > jnp.iinfo(jnp.int32).min)
-        arriving = arriving.at[0, : bucket.tokens].set(lax.cond(more, links.to_next_stage, jnp.copy, x))
-        hidden = lax.cond(finishing["output"] != Output.SAMPLES, links.from_last_stage, jnp.zeros_like, hidden)
-    return State(cache, arriving, state.sampled.at[: bucket.rows].set(samples[:, 0])), samples, hidden
+        arriving = arriving.at[0, : bucket.tokens].set(lax.cond(more, arrival, lambda: jnp.copy(x)))
+        spread = partial(links.from_last_stage, live=finishing.lengths["tokens"])
+        hidden = lax.cond(finishing["output"] != Output.SAMPLES, spread, jnp.zeros_like, hidden)
+        sampled = jnp.where(rows > 0, sampled, state.sampled[finishing["lane"], : bucket.rows])
+    sampled = lax.dynamic_update_slice(state.sampled, sampled[None], (finishing["lane"], 0))
+    return State(cache, arriving, sampled), samples, hidden, links.ledger()
 
 
 def _ticks(
@@ -150,12 +157,24 @@ def _ticks(
 
     def tick(index: jax.Array, carried: Carried) -> Carried:
         x, cache = carried
-        origin = lax.axis_index(STAGE) - index
-        packet = bucket.unpack(jnp.where(origin >= 0, packets[origin], 0))
-        x = lax.cond(index > 0, network.links.to_next_stage, jnp.copy, x)
-        return _layers(network, model, packet, x, cache)
+        x = lax.cond(index > 0, lambda: _hand_over(network, bucket, packets, index, x)(), lambda: jnp.copy(x))
+        return _layers(network, model, _held(bucket, packets, index), x, cache)
 
     return lax.fori_loop(0, bucket.unpack(packets[0]).ticks, tick, (x, cache))
+
+
+def _held(bucket: Bucket, packets: jax.Array, tick: jax.Array) -> Packet:
+    """The micro-batch that this stage has at a tick."""
+    origin = lax.axis_index(STAGE) - tick
+    return bucket.unpack(jnp.where(origin >= 0, packets[origin], 0))
+
+
+def _hand_over(
+    network: Network, bucket: Bucket, packets: jax.Array, tick: jax.Array, x: jax.Array
+) -> Callable[[], jax.Array]:
+    """Send x on before a tick. The function that it returns waits for what this stage has at that tick."""
+    sending, arriving = (_held(bucket, packets, at).lengths["tokens"] for at in (tick - 1, tick))
+    return network.links.to_next_stage(x, sending, arriving)
 
 
 def _embed(network: Network, model: Decoder, packet: Packet, sampled: jax.Array, hidden: jax.Array) -> jax.Array:

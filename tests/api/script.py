@@ -114,6 +114,7 @@ def mistakes():
         "tokenizer": load(["llama", "bare"][me]),
         "missing": load(["llama", "nowhere"][me]),
         "mesh": load(mesh=["2x1", "1x2"][me]),
+        "links": load(links=["native", "xla"][me]),
         "quantize": load(quantize=[None, "int8"][me]),
         "option": load(quantize=["int3", None][me]),
         "small mesh": load(mesh="1x1"),
@@ -128,10 +129,14 @@ def unequal():
 
 def training():
     with jaxllm.LLM(folder / "llama", mesh="1x2", **SMALL) as llm:
+        stream = llm.stream(PROMPTS[0], max_tokens=50, ignore_eos=True)  # its steps come between those through Gloo
+        next(stream)
         x = llm.embed(PROMPTS[2])
         gradient = llm.backward(x, np.ones_like(x))
+        apply, params = llm.differentiable()
+        logits = np.asarray(apply(params, x[None]))[0]
         llm.load_weights(load_file(folder / "tuned" / "model.safetensors"))
-        return {"gradient": gradient.tolist(), "tokens": tokens(llm)}
+        return {"gradient": gradient.tolist(), "logits": logits.tolist(), "tokens": tokens(llm)}
 
 
 def alone():
@@ -153,8 +158,9 @@ def example():
     return printed.getvalue()
 
 
-def on_mesh(model, mesh):
-    with jaxllm.LLM(folder / model, mesh=mesh, **SMALL) as llm:
+def on_mesh(model, mesh, links="auto"):
+    with jaxllm.LLM(folder / model, mesh=mesh, links=links, **SMALL) as llm:
+        assert llm._runner.network.links.name == links.replace("auto", "native")
         assert len({device.process_index for device in llm.mesh.devices.flat}) == jax.process_count()
         return tokens(llm)
 

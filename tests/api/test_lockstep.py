@@ -15,7 +15,7 @@ from tests.api import script
 from tests.cluster.processes import JAXLLM, run_together
 
 # A process gets its virtual devices for its first mesh, so the largest comes first.
-ON_TWO = ["bloom 2x4", "llama 1x2"]  # `conversation` and `unequal` run llama on 2x1
+ON_TWO = ["bloom 2x4", "llama 1x2", "llama 2x2 xla"]  # `conversation` and `unequal` run llama on 2x1
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,8 @@ def run_cases(folder, count, cases):
     (run,) = run_together(
         [[*JAXLLM, "launch", "-n", count, "--", sys.executable, "-m", script.__name__, folder, *cases]]
     )
-    assert (run.returncode, run.stdout) == (0, ""), run.stderr
+    assert run.returncode == 0, run.stderr
+    assert "conversation" in cases or not run.stdout  # Gloo announces a script's own collectives
     return [json.loads((folder / f"{index}-of-{count}.json").read_text()) for index in range(count)]
 
 
@@ -79,7 +80,9 @@ def test_two_processes_give_the_tokens_of_one(two, expected, case):
 @pytest.mark.parametrize(
     ("count", "cases"),
     [
-        pytest.param(3, ["llama 3x1", "bloom 3x1"], marks=pytest.mark.slow),
+        pytest.param(3, ["llama 2x3", "bloom 3x1", "llama 1x3"]),
+        pytest.param(3, ["llama 3x1 xla", "bloom 1x3 xla"], marks=pytest.mark.slow),
+        pytest.param(4, ["llama 4x2", "bloom 1x4", "llama 2x2", "llama 4x1"], marks=pytest.mark.slow),
         pytest.param(2, ["llama 2x4", "llama 2x1", "bloom 2x1", "bloom 1x2"], marks=pytest.mark.slow),
     ],
 )
@@ -95,6 +98,7 @@ def test_gradients_and_new_weights(two, expected, llm):
     x = llm.embed(script.PROMPTS[2])
     for own in two:
         np.testing.assert_allclose(own["training"]["gradient"], llm.backward(x, np.ones_like(x)), rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(own["training"]["logits"], llm.logits(script.PROMPTS[2]), atol=1e-4)
         assert own["training"]["tokens"] == expected["tuned"] != expected["llama"]
 
 
@@ -132,6 +136,7 @@ def test_a_script_with_collectives_of_its_own(two, expected, llm):
         ("mistakes", "weights", "InvalidArgument: .* the model's weights"),
         ("mistakes", "missing", "InvalidArgument: .*there is no folder .*nowhere"),
         ("mistakes", "mesh", "InvalidArgument: .*mesh: process 0 has 2x1, but process 1 has 1x2"),
+        ("mistakes", "links", "InvalidArgument: .*links: process 0 has native, but process 1 has xla"),
         ("mistakes", "quantize", "InvalidArgument: .*quantize: process 0 has None, but process 1 has int8"),
         ("mistakes", "option", "InvalidArgument: .*int3"),
         ("mistakes", "small mesh", "InvalidArgument: .* 2 processes; try 1x2 or 2x1"),

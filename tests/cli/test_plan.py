@@ -33,6 +33,22 @@ def test_a_config_that_names_no_dtype_is_taken_as_16_bits(plan, declared):
     assert status == 0 and "16-bit weights assumed" in out and " 44.1 GB " in out
 
 
+def test_latency_and_bandwidth_decide_the_split(plan):
+    hosts = "--platform cpu --devices 4 --memory 64GB --quantize int8"
+    assert "--mesh 4x1" in (out := plan(LLAMA_3_70B, hosts)[1]) and "Predicted" not in out
+    out = plan(LLAMA_3_70B, f"{hosts} --latency 50us --bandwidth 10Gbit")[1]
+    assert "--mesh 1x4" in out and "links of 0.05 ms each way and 1.25 GB/s" in out
+    report = json.loads(plan(LLAMA_3_70B, f"{hosts} --latency 0.1s --bandwidth 12MB/s --gflops 400 --json")[1])
+    rates = {mesh["mesh"]: mesh["tokens_per_second"] for mesh in report["meshes"]}
+    assert report["recommended"] == "4x1" and rates["4x1"]["16"] > rates["4x1"]["1"] > rates["1x4"]["1"]
+
+
+@pytest.mark.parametrize("flag", ["--latency 1", "--latency -1ms", "--bandwidth 10", "--bandwidth 0Gbit"])
+def test_a_link_needs_its_units(plan, flag):
+    status, _, errors = plan(LLAMA_3_70B, f"--memory 1TB {flag}")
+    assert status == 2 and f"{flag.split()[0]} must be a" in errors
+
+
 def test_a_list_of_sizes_as_json(plan):
     status, out, _ = plan(LLAMA_3_70B, "--platform cpu --quantize int4 --memory 48GB,12GiB --json")
     report = json.loads(out)

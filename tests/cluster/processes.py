@@ -1,6 +1,7 @@
 """Real processes for tests of several hosts."""
 
 import os
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -47,3 +48,20 @@ def namespaces(count):
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"cannot make network namespaces: {error}")
         yield hosts
+
+
+def as_stock_debian(hosts, folder):
+    """For each host, what to put before a command so that it has no privileges, and its name resolves to 127.0.1.1.
+
+    The hosts know each other as host0, host1 and so on. The user stays root, to read the tests' files.
+    """
+    prefixes = []
+    for index, host in enumerate(hosts):
+        others = "".join(f"{other.address} host{number}\n" for number, other in enumerate(hosts) if number != index)
+        (file := folder / f"hosts{index}").write_text(f"127.0.0.1 localhost\n127.0.1.1 host{index}\n{others}")
+        setup = f'hostname host{index} && mount --bind {shlex.quote(str(file))} /etc/hosts && exec "$@"'
+        powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"]
+        prefixes.append([*host.enter, "unshare", "--mount", "--uts", "sh", "-c", setup, "sh", *powerless])
+    refused = subprocess.run([*prefixes[0], "unshare", "--uts", "true"], capture_output=True, text=True)
+    assert "unshare failed: Operation not permitted" in refused.stderr
+    return prefixes

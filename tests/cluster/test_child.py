@@ -36,7 +36,8 @@ def test_a_late_runner_reports_itself_unless_it_waits_for_another(monkeypatch):
     channel = SimpleNamespace(send=sent.put)
     with _time_limit(0.01, channel):
         assert "--load-timeout" in sent.get(timeout=60).reason
-    monkeypatch.setattr(hosts, "_exchanger", lambda processes: lambda block: time.sleep(1) or [block, block])
+    slow = SimpleNamespace(gather=lambda data: time.sleep(1) or [data, data])
+    monkeypatch.setattr(hosts.Hosts, "peers", slow)
     with _time_limit(0.5, channel):
         hosts.Hosts((0, 1)).gather(None)
     assert sent.empty()

@@ -12,13 +12,14 @@ from jaxllm.base.options import Options, Serving
 from jaxllm.cluster import follower, remote
 from jaxllm.cluster.elastic import ElasticPolicy
 from jaxllm.cluster.launch import free_port
-from jaxllm.cluster.messages import Build, FreePort, Hardware, Offer, Order, Unreachable
+from jaxllm.cluster.messages import Build, FreePort, Hardware, Offer, Order, Surveyed, Unreachable
 from jaxllm.cluster.options import LeaderOptions
 from jaxllm.cluster.remote import Loss, runner_lost
 from jaxllm.engine.calls import run_all
 from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.step import Limits
 from jaxllm.mesh.net.handshake import connect
+from jaxllm.mesh.net.survey import Link
 from tests.engine.paper_runner import PaperRunner
 from tests.serve.servers import until
 
@@ -73,7 +74,7 @@ def led(model, load, mesh=None, **options):
         started = pool.submit(policy.start)
         until(join)
         with contextlib.closing(channels[0]) as channel:
-            channel.send(Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1.0)))
+            channel.send(Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1.0, 1e9)))
             pool.submit(obey, channel, address, load)
             with contextlib.closing(started.result()) as engine:
                 engine.address = address
@@ -145,16 +146,44 @@ def test_a_stuck_load_is_tried_again(tiny_llama, caplog):
     assert "'a' did not finish loading within --load-timeout" in caplog.text
 
 
+def test_workers_that_meet_measure_their_link_once_and_get_the_mesh_that_suits_it(tiny_llama, caplog, monkeypatch):
+    builds = []
+
+    def run_near(address, ticket, load):
+        def build(channel):
+            channel.send(FreePort(1))
+            if (build := channel.receive(Build)).survey:
+                builds.append("survey")
+                channel.send(Surveyed({1 - build.index: Link(0, 1e12)}))
+                build = channel.receive(Build)
+            builds.append(build.options["mesh"])
+            return load(Limits(64, 128, 8, 32))
+
+        follower.follow(lambda: connect(address, ""), ticket, build)
+
+    monkeypatch.setitem(globals(), "run", run_near)
+    caplog.set_level("INFO", "jaxllm")
+    with led(tiny_llama, PaperRunner) as engine, contextlib.closing(connect(engine.address, "", 300)) as channel:
+        channel.send(Offer("b", "b", 600.0, Hardware("cpu", (10**9,), 1.0, 1e9)))
+        threading.Thread(target=obey, args=(channel, engine.address, PaperRunner), daemon=True).start()
+        until(lambda: "worker 'b' joined" in caplog.text)
+        for _ in range(2):
+            (mesh := engine.runner).lose(Loss("a worker has joined", crash=False))
+            until(lambda: engine.runner is not mesh)
+        assert [len(member.layers) for member in engine.runner.members] == [4, 4]
+    assert builds == ["1x1", "survey", "survey", *["1x2"] * 4]
+
+
 def test_a_newcomer_that_cannot_meet_the_others_is_left_out(tiny_llama, caplog):
     caplog.set_level("INFO", "jaxllm")
     with led(tiny_llama, PaperRunner, mesh="2x1", recovery_timeout=0) as engine:
         first, expected = engine.runner, generate(engine, [5, 6])
         with contextlib.closing(connect(engine.address, "", 300)) as channel:
-            channel.send(Offer("b", "b", 600.0, Hardware("cpu", (10**9,), 1.0)))
+            channel.send(Offer("b", "b", 600.0, Hardware("cpu", (10**9,), 1.0, 1e9)))
             threading.Thread(target=obey, args=(channel, engine.address, PaperRunner), daemon=True).start()
             until(lambda: "worker 'b' joined" in caplog.text)
             first.lose(Loss("a worker has joined", crash=False))
             assert generate(engine, [5, 6]) == expected
             assert [(member.name, member.faults) for member in engine.runner.members] == [("a", 0)]
     assert caplog.text.count("forming mesh 2x1") == 1
-    assert "worker 'b' is left out" in caplog.text and "host name resolves" in caplog.text
+    assert "worker 'b' is left out" in caplog.text and "--advertise-host" in caplog.text

@@ -24,9 +24,9 @@ IMPATIENT = "from jaxllm.cluster import fixed; from jaxllm.cli.main import main;
 
 
 @contextmanager
-def served(model, mesh, count, other=JAXLLM):
+def served(model, mesh, count, other=JAXLLM, links="auto"):
     """The hosts are unlike: the first has other threads and instructions than the rest. Yields while they load."""
-    first, *rest = cluster_flags(count)
+    first, *rest = ([*flags, f"--links={links}"] for flags in cluster_flags(count))
     with ExitStack() as stack:
         others = []
         for flags in rest:
@@ -44,8 +44,9 @@ def client_of(server):
     return jaxllm.Client(server.ready().address, timeout=300)
 
 
-def test_every_kind_of_step_crosses_hosts_and_sigterm_to_all_drains(tiny_llama, llm):
-    with served(tiny_llama, "2x2", 2) as (server, (other,)), client_of(server) as client:
+@pytest.mark.parametrize("links", ["native", "xla"])
+def test_every_kind_of_step_crosses_hosts_and_sigterm_to_all_drains(tiny_llama, llm, links):
+    with served(tiny_llama, "2x2", 2, links=links) as (server, (other,)), client_of(server) as client:
         prompts = [random_ids(length, length) for length in (3, 9, 20)]
         options = {"max_tokens": 12, "seed": 1, "repetition_penalty": 1.3}
         got, wanted = (model.generate(prompts, **options) for model in (client, llm))

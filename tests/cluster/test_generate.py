@@ -13,13 +13,13 @@ def test_hosts_with_addresses_of_their_own(tiny_llama, llm):
     with namespaces(2) as hosts:
         flags = cluster_flags(2, hosts[0].address)
         runs = run_together([[*host.enter, *command, *own] for host, own in zip(hosts, flags, strict=True)])
-    assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]
+    assert [run.returncode for run in runs] == [0, 0], "".join(run.stderr for run in runs)
     assert [run.stdout for run in runs] == [
         llm.generate("Hello", max_tokens=6, seed=1, ignore_eos=True).text + "\n",
         "",
     ]
     rows = re.findall(r"^ +(\d+|average) +([\d.]+) +([\d.]+) +([\d.]+) +(\S+ k?B) +(\S+ k?B)", runs[0].stderr, re.M)
-    assert [row[0] for row in rows] == [*"123456", "average"] and "* Estimated" in runs[0].stderr
+    assert [row[0] for row in rows] == [*"123456", "average"] and "*" not in runs[0].stderr
     for _, total, compute, transfer, _, _ in rows:
         assert float(transfer) > 0 and float(compute) + float(transfer) == pytest.approx(float(total), abs=0.02)
-    assert rows[-1][4:] == ("3.53 kB",) * 2  # 4 bytes x (9 sums of 72, 192 logits, a sample's 42)
+    assert rows[-1][4:] == ("3.48 kB",) * 2  # 4 bytes x (9 sums of 72, and 192 logits), and 10 headers of 12

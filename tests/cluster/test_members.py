@@ -6,6 +6,7 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
 from jaxllm.cluster.members import Member, assign
 from jaxllm.cluster.messages import Hardware, Offer
+from jaxllm.mesh.net.survey import Link
 from jaxllm.models.hf_config import read_config
 
 GB = 10**9
@@ -23,7 +24,7 @@ def config(tmp_path_factory):
 
 
 def member(name, memory=8, speed=1.0, platform="cpu", devices=1, ends=("10.0.0.1", "10.0.0.2"), advertised=None):
-    hardware = Hardware(platform, (int(memory * GB),) * devices, speed)
+    hardware = Hardware(platform, (int(memory * GB),) * devices, speed, 5 * speed)
     return Member(name, name, Offer(name, name, 1.0, hardware, advertised), ends=ends)
 
 
@@ -35,6 +36,19 @@ def test_stages_follow_speed_within_memory(config):
     assert layers(config, member("a", speed=2), member("b")) == {"a": 20, "b": 10}
     assert layers(config, member("a", speed=1.1), member("b")) == {"a": 15, "b": 15}
     assert layers(config, member("a", speed=2, memory=1.2), member("b")) == {"a": 10, "b": 20}
+
+
+def test_measured_links_change_the_mesh_but_not_which_workers_are_wanted(config):
+    a, b = pair = [member(name, speed=1e10) for name in "ab"]
+    before = assign(config, Options(), pair)
+    assert (before.options.mesh, before.unsurveyed) == ("2x1", True)
+    for link, mesh in ((Link(5e-5, 1e9), "1x2"), (Link(1e-2, 1e9), "2x1")):
+        a.links["b"] = b.links["a"] = link
+        after = assign(config, Options(), pair)
+        assert (after.options.mesh, after.unsurveyed) == (mesh, False)
+        assert (after.cost, after.seating) == (before.cost, before.seating)
+        assert assign(config, Options(links="xla"), pair).options.mesh == "2x1"
+    assert assign(config, Options(), [a, b, member("c", speed=1e10)]).unsurveyed
 
 
 def test_mesh_and_stage_layers_are_preferences(config):

@@ -1,4 +1,4 @@
-"""One leader and two workers, shared by the cases. Each case starts from a whole cluster."""
+"""One leader and two workers for each kind of links, shared by the cases. Each case starts from a whole cluster."""
 
 import os
 import signal
@@ -20,11 +20,16 @@ WORKER = ("--heartbeat-interval=0.4", "--threads=1", "--memory=1GB")
 REQUESTS = workload(4, 80)
 
 
+@pytest.fixture(scope="module", params=["native", "xla"])
+def links(request):
+    return f"--links={request.param}"
+
+
 @pytest.fixture(scope="module")
-def started(tiny_llama, tmp_path_factory):
+def started(tiny_llama, tmp_path_factory, links):
     home = tmp_path_factory.mktemp("cluster")
     (home / "model").symlink_to(tiny_llama)  # which is not in the workers' folders, so they fetch from the leader
-    with Cluster(home, *FLAGS, module="tests.cluster.eager_leader") as cluster:
+    with Cluster(home, *FLAGS, links, module="tests.cluster.eager_leader") as cluster:
         yield cluster
 
 
@@ -80,6 +85,11 @@ def test_workers_fetch_their_slices_from_a_leader_that_starts_no_back_end(cluste
     assert "'a': online" in shown and "layers 0 to" in shown and "ms a step" in shown
 
 
+def test_links_are_measured_when_workers_first_meet(cluster, links):
+    measured = [line for line in cluster.leader.log if "the link between 'a' and 'b' has" in line]
+    assert len(measured) == ("native" in links)
+
+
 def test_a_killed_runner_ends_only_sessions(cluster, expected):
     with undisturbed(cluster, expected) as client, client.session() as session:
         session.forward([5, 6, 7])
@@ -113,10 +123,10 @@ def test_a_frozen_worker_that_wakes_with_an_old_mesh(cluster, expected):
         cluster.serves_on("a", "b")
 
 
-def test_a_restarted_leader_a_kill_during_loading_and_a_tensor_split(cluster, expected):
+def test_a_restarted_leader_a_kill_during_loading_and_a_tensor_split(cluster, expected, links):
     cluster.leader.stop()
     until(lambda: len(cluster.processes()) == 2)  # the runners are gone
-    cluster.start_leader(*FLAGS, "--mesh=1x2")
+    cluster.start_leader(*FLAGS, links, "--mesh=1x2")
     cluster.leader.wait_for("forming mesh 1x2")
     cluster.runner("a").kill()
     assert cluster.serves_on("a", "b").runtime.mesh == "1x2"

@@ -25,7 +25,7 @@ class PaperRunner:
         self.memory = np.full((limits.pages, PAGE_SIZE), -1, np.int32)
         self.in_flight = deque()
         self.history = []
-        self.previous = None
+        self.previous = [None] * limits.stages  # each lane's last samples
 
     def submit(self, step):
         limits = self.limits
@@ -33,7 +33,6 @@ class PaperRunner:
         assert 0 < len(step.tokens) <= limits.max_step_tokens and len(step.page_tables) <= limits.max_running
         assert len(step.rows) <= limits.max_rows and len(step.adjustments) <= limits.max_adjustments
         assert step.positions.max() < limits.max_context
-        assert limits.runs_ahead or step.tokens.min() >= 0
         self.in_flight.append(step)
         self.history.append(step)
 
@@ -42,20 +41,20 @@ class PaperRunner:
         for sequence, table in enumerate(step.page_tables):
             for index in range(step.starts[sequence], step.starts[sequence + 1]):
                 token, position = step.tokens[index], step.positions[index]
-                token = token if token >= 0 else self.previous["token"][-1 - token]
+                token = token if token >= 0 else self.previous[step.lane]["token"][-1 - token]
                 self.memory[table[position // PAGE_SIZE], position % PAGE_SIZE] = token
                 contexts.append(self.memory[table].ravel()[: position + 1])
+        self.previous[step.lane] = samples = np.zeros(len(step.rows), SAMPLE)
         if step.output != Output.SAMPLES:
             return np.array([[digest(context) % 1000] for context in contexts], np.float32)
-        self.previous = np.zeros(len(step.rows), SAMPLE)
-        for number, (row, sample) in enumerate(zip(step.rows, self.previous, strict=True)):
+        for number, (row, sample) in enumerate(zip(step.rows, samples, strict=True)):
             own = step.adjustments[step.adjustment_starts[number] : step.adjustment_starts[number + 1]]
             assert own.tolist() == step.adjustments[step.adjustments["row"] == number].tolist()
             adjusted = np.sort(own[["token", "add"]])
             salt = zlib.crc32(repr(adjusted.tolist()).encode(), int(row["seed_low"]))
             sample["token"] = row["target"] if row["target"] >= 0 else digest(contexts[row["index"]], salt) % VOCAB
             sample["logprob"] = -(digest(contexts[row["index"]], int(sample["token"])) % 1000)
-        return self.previous
+        return samples
 
     def close(self):
         pass

@@ -84,6 +84,29 @@ def test_stages_get_different_micro_batches():
     assert {len(step.tokens) for step in engine.runner.history[6:-6]} == {4}
 
 
+@pytest.mark.parametrize(("stages", "streams"), [(1, 12), (2, 12), (4, 12), (2, 1), (4, 1), (4, 2)])
+def test_a_pipeline_has_its_next_step_before_the_last_tokens_are_in(stages, streams):
+    engine = paper_engine(max_running=12, stages=stages)
+    requests = [ask(engine, [n, 1], max_tokens=20) for n in range(streams)]
+    lanes = min(stages, streams)
+    for _ in range(10):
+        engine.turn()
+        assert len(engine.runner.in_flight) >= lanes  # beside the one that was just collected
+    drain(engine)
+    assert all((step.tokens < 0).all() for step in engine.runner.history[lanes:])
+    assert [outcome(request) for request in requests] == [alone([n, 1], 128, max_tokens=20) for n in range(streams)]
+
+
+@pytest.mark.parametrize(("stages", "length", "piece"), [(1, 2048, 256), (2, 2048, 64), (2, 4096, 128), (4, 200, 64)])
+def test_a_lone_prompt_is_cut_so_that_all_stages_have_a_piece(stages, length, piece):
+    engine = paper_engine(pages=300, max_context=4100, max_step_tokens=256, stages=stages)
+    ask(engine, [5] * length, max_tokens=1)
+    engine.turn()
+    assert len(engine.runner.in_flight) == min(stages, -(-length // piece) - 1)
+    drain(engine)
+    assert {len(step.tokens) for step in engine.runner.history[:-1]} == {piece}
+
+
 def test_the_next_turn_computes_only_its_new_pages():
     engine = paper_engine()
     first = ask(engine, list(range(40)), max_tokens=10)

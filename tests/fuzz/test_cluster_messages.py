@@ -29,6 +29,9 @@ from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Ou
 from jaxllm.mesh.net import handshake
 from jaxllm.mesh.net.channel import MAX_BYTES, STRANGER_BYTES, BadMessage, Channel, Message, encode
 from jaxllm.mesh.net.handshake import Challenge, Proof
+from jaxllm.mesh.net.peers import Card, Hello, Value
+from jaxllm.mesh.net.survey import Link
+from jaxllm.mesh.pipes import Memory
 from tests import tiny
 from tests.configs import config_of
 
@@ -36,13 +39,21 @@ PEER = "127.0.0.1"
 STEP = Step(
     0, 2, Output.SAMPLES, **{name: np.zeros((2,) * len(spec.axes), spec.dtype) for name, spec in ARRAYS.items()}
 )
-OFFER = Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1e9), "a.example")
+OFFER = Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1e9, 1e9), "a.example")
 READ, CONTENT = Read("model", "config.json", range(2, 6)), b"0123456789"
 GOOD = [
     *(STEP, OFFER, READ, Challenge("a"), Proof(b"a", "1"), Arrival(1, 2, {"jaxllm": "1"}), Verdict(None, [1], 1.0)),
     *(Failed("a", culprit=1), Heartbeat(0.1, "a"), Result(np.zeros(2, SAMPLE)), messages.Order("a")),
     *(messages.Signalled(15), messages.Dismissed(Failed("a")), messages.Attach("a"), messages.FreePort(1)),
     *(messages.Collect(True), messages.Ready(Limits(1, 2, 3, 4), Description("1x1", "xla", "cpu", None))),
+    *(
+        messages.Surveyed({1: Link(0.1, 9.0)}),
+        Link(0.1, 9.0),
+        Card("a", 1, "a"),
+        Hello(1, "a"),
+        Value(b"a"),
+        Memory("jaxllm-" + "0" * 32),
+    ),
     messages.Build({"model": "a"}, {"model": SharedFolder("a", {"b": (1, 2)})}, "a:1", "a", 0, (1,), None, 1.0),
 ]
 KINDS = tuple(map(type, GOOD))
@@ -170,7 +181,7 @@ def test_a_caller_takes_no_stranger_for_its_leader(data):
 @settings(deadline=None)  # the first plan imports the models
 @given(one_value_changed(OFFER), frames(Heartbeat(0.1, "a"), messages.Signalled(15)))
 @example(encode(msgspec.structs.replace(OFFER, heartbeat_interval=float("nan"))), b"")
-@example(encode(msgspec.structs.replace(OFFER, hardware=Hardware("cpu", (10**9,), 0.0))), b"")
+@example(encode(msgspec.structs.replace(OFFER, hardware=Hardware("cpu", (10**9,), 0.0, 1e9))), b"")
 def test_a_leader_can_plan_with_any_worker_that_it_admits(offer, then):
     leader = Leader("worker {!r}")
     with hearing(offer + then) as (channel, _):

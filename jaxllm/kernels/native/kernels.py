@@ -35,12 +35,12 @@ class NativeKernels:
         return (packing.pack(encoded, layout),)
 
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
-        call = _call("linear", jax.ShapeDtypeStruct((len(x), weight.layout.rows), np.float32))
+        call = native_call("linear", jax.ShapeDtypeStruct((len(x), weight.layout.rows), np.float32))
         operands = _floats(x), weight.parts[0], _ints(layer), _ints(live)
         return call(*operands, path=self.path, format=_format(weight), threads=np.int32(self.threads))
 
     def take(self, weight: Matrix, layer: jax.Array, ids: jax.Array) -> jax.Array:
-        call = _call("take", jax.ShapeDtypeStruct((len(ids), weight.layout.columns), np.float32))
+        call = native_call("take", jax.ShapeDtypeStruct((len(ids), weight.layout.columns), np.float32))
         operands = weight.parts[0], _ints(layer), _ints(ids)
         return call(*operands, path=self.path, format=_format(weight), rows=np.int32(weight.layout.rows))
 
@@ -67,7 +67,7 @@ class NativeKernels:
         window: jax.Array,
     ) -> tuple[jax.Array, jax.Array]:
         results = jax.ShapeDtypeStruct(q.shape, np.float32), jax.ShapeDtypeStruct(cache.shape, cache.dtype)
-        out, cache = _call("attention", results, input_output_aliases={3: 1})(
+        out, cache = native_call("attention", results, input_output_aliases={3: 1})(
             *map(_floats, (q, k, v)),
             cache,
             *map(_ints, (layer, batch.starts, batch.positions, batch.page_tables)),
@@ -81,11 +81,11 @@ class NativeKernels:
 
     def sample(self, logits: jax.Array, *tables: jax.Array, width: int) -> jax.Array:
         """The twin of `jaxllm.runner.sampler.sample_xla`. `width` is that of a SAMPLE."""
-        call = _call("sample", jax.ShapeDtypeStruct((len(logits), width), np.int32))
+        call = native_call("sample", jax.ShapeDtypeStruct((len(logits), width), np.int32))
         return call(logits, *map(_ints, tables), path=self.path, threads=np.int32(self.threads))
 
 
-def _call(name: str, results: Any, **options: Any) -> Any:
+def native_call(name: str, results: Any, **options: Any) -> Any:
     return jax.ffi.ffi_call(_register(f"jaxllm_{name}"), results, vmap_method="sequential", **options)
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -42,6 +43,11 @@ def chosen_path() -> str:
     if path not in runnable:
         raise InvalidArgument(f"{PATH_VARIABLE} is {path!r}, but this processor runs only {', '.join(runnable)}")
     return path
+
+
+def arithmetic() -> str:
+    """What the last bits of a result depend on. The C library's logarithm picks its code by the processor."""
+    return repr((chosen_path(), runnable_paths(), platform.libc_ver(), platform.mac_ver(), platform.machine()))
 
 
 def encoder(block_bytes: int) -> Callable[[str, np.ndarray, np.ndarray], np.ndarray]:

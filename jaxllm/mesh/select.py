@@ -1,0 +1,36 @@
+"""Chooses the links for a mesh."""
+
+from jax.sharding import Mesh
+
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.kernels.native import library
+from jaxllm.mesh.gloo import GlooLinks
+from jaxllm.mesh.hosts import Hosts
+from jaxllm.mesh.links import Links
+from jaxllm.mesh.native_links import NativeLinks
+from jaxllm.mesh.xla_links import XlaLinks
+
+
+def select_links(name: str, mesh: Mesh, hosts: Hosts, sync_dtype: str | None) -> Links:
+    """Every process calls it. Within one process XLA's collectives are copies in memory, so `auto` keeps them."""
+    if (platform := mesh.devices.flat[0].platform) != "cpu":
+        if name == "native":
+            raise InvalidArgument(f"links='native' joins CPUs, but the devices are {platform}; use links='auto'")
+        return XlaLinks(mesh, sync_dtype, hosts)
+    twin = GlooLinks(mesh, sync_dtype, hosts)
+    if mesh.size == 1 or name == "xla" or (name == "auto" and hosts.count == 1):
+        return twin
+    lacking = [process for process, built in zip(hosts.processes, hosts.gather(_built()), strict=True) if not built]
+    if lacking and name == "native":
+        raise InvalidArgument(
+            f"links='native' needs the native library, which process {lacking[0]} lacks; "
+            "install jaxllm there with a C++ compiler, or use links='auto'"
+        )
+    return twin if lacking else NativeLinks.open(twin)
+
+
+def _built() -> bool:
+    try:
+        return bool(library.load())
+    except library.NotBuilt:
+        return False

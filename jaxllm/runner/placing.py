@@ -1,0 +1,58 @@
+"""Finds the mesh that the options name, or chooses one for the devices and links that are there."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from msgspec.structs import astuple
+
+from jaxllm.base.host import host_memory
+from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.options import Options
+from jaxllm.mesh.devices import adopt_mesh, find_devices, free_memory, make_mesh
+from jaxllm.mesh.hosts import Hosts
+from jaxllm.mesh.net.survey import Link, survey
+from jaxllm.models.config import ModelConfig
+from jaxllm.planning.capacity import Device, choose_mesh, plan_model
+from jaxllm.planning.speed import Cluster, Pace, quickest
+from jaxllm.runner.probe import measure_pace
+
+log = logging.getLogger(__name__)
+
+
+def place_model(
+    options: Options, config: ModelConfig, hosts: Hosts, per_process: Sequence[int] | None
+) -> tuple[Options, Mesh]:
+    """Every process calls it. Returns the options with their mesh and layers, and that mesh's devices."""
+    if options.mesh is None:
+        stages = len(options.stage_layers or "1")
+        local = [device for device in find_devices(stages) if device in jax.local_devices()]
+        platform = local[0].platform
+        if platform == "cpu":  # virtual devices beyond those that the stages need would only share the same cores
+            count = -(-stages // hosts.count)
+            sizes = [host_memory() // count] * count
+        else:
+            sizes = [free_memory(Mesh(np.array([device]), ("device",))) for device in local]
+        devices = [Device(size, host, platform) for host, own in enumerate(hosts.gather(sizes)) for size in own]
+        placement = choose_mesh(config, options, devices)
+        if platform == "cpu" and hosts.count > 1 and options.links != "xla" and not options.stage_layers:
+            placement = quickest(config, options, _measure(options, hosts, devices, local), placement)
+        options = replace(options, mesh=str(placement.shape), stage_layers=placement.stage_layers)
+    if not isinstance(options.mesh, str):
+        return options, adopt_mesh(options.mesh)
+    shape = parse_mesh(options.mesh)
+    plan_model(config, shape, options.stage_layers)  # a mesh that the model cannot use should not start JAX
+    return options, make_mesh(shape, per_process)
+
+
+def _measure(options: Options, hosts: Hosts, devices: Sequence[Device], local: list[jax.Device]) -> Cluster:
+    """Every process gets the same figures, and so makes the same choice."""
+    own = survey(hosts.peers, hosts.processes)
+    log.info("the slowest link of this process has %s", max(own.values(), key=lambda link: link.latency))
+    links = hosts.gather([own.get(process) and astuple(own[process]) for process in hosts.processes])
+    paces = hosts.gather(vars(hosts.together(lambda: measure_pace(options.threads, local[:1]))))
+    slowest = Pace(**min(paces, key=lambda pace: pace["read"]))
+    return Cluster(devices, slowest, lambda a, b: Link(*links[a][b]))  # type: ignore[call-overload]

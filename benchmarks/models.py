@@ -1,16 +1,19 @@
 """The models and formats that are compared."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
 from huggingface_hub import snapshot_download
 
 import jaxllm
-from benchmarks.random_model import random_model
+from benchmarks.random_model import CACHE, random_model
 
 MODELS = {
     "135m": "SmolLM2-135M-Instruct",
     "360m": "SmolLM2-360M-Instruct",
+    "1.7b": "SmolLM2-1.7B",
     "1b": "Llama-3.2-1B, random weights",
     "tiny": "A tiny Llama, random weights",
 }
@@ -23,6 +26,14 @@ def model_folder(model: str) -> Path:
         return random_model(model)
     files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
     return Path(snapshot_download(f"HuggingFaceTB/{MODELS[model]}", allow_patterns=files))
+
+
+def checkpoint(model: str, quantize: str) -> Path:
+    """Converted once, so that a process with one core need not quantize it."""
+    if not (folder := CACHE / f"{model}-{quantize}").exists():
+        command = ["convert", model_folder(model), folder, "--quantize", quantize]
+        subprocess.run([sys.executable, "-m", "jaxllm", *command], check=True, stdout=sys.stderr)
+    return folder
 
 
 def load(model: str, format: str, **options: object) -> jaxllm.LLM:

@@ -1,156 +1,142 @@
-"""Two processes against one, with a core for each: python -m benchmarks.multihost [speed] [delay] [wire] [quality]
+"""Two processes against one, with a core for each: python -m benchmarks.multihost [PART]...
 
-`delay` and `wire` put each process in a network namespace, and so need root.
+decode   one stream and 16, through shared memory, beside the ceiling and the planner's prediction
+tcp      the same through sockets, with each process in a network namespace (needs root)
+delay    the same with 1 ms of delay each way, on the mesh that the planner chooses (needs root)
+prompt   one prompt of 2,048 tokens
+crowd    four processes on the two cores, with native links and with Gloo
+memory   the peak of each process
+wire     the bytes that each --sync-dtype sends (needs root)
+quality  and what it costs
 """
 
 import argparse
-import json
+import itertools
 import os
-import resource
-import socket
 import statistics
-import subprocess
 import sys
 import time
-import timeit
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 import jaxllm
-from benchmarks.models import model_folder, weight_bytes
+from benchmarks.models import MODELS, checkpoint, model_folder
 from benchmarks.network import Host, namespaces
-from benchmarks.pairs import alternate, rate
+from benchmarks.pairs import Ratio, in_turn, rate
+from benchmarks.processes import Ask, processes
 from benchmarks.random_model import random_model
-from jaxllm.cluster.join import ClusterOptions, join
-from jaxllm.cluster.launch import divide_cpus, free_port
+from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.options import Options
+from jaxllm.mesh.net.survey import Link
+from jaxllm.planning.capacity import Device, place
+from jaxllm.planning.speed import WITHIN_HOST, Cluster, Pace, decode_rate
+from jaxllm.runner.opening import open_model
 
-CASES = (("1x2", 1), ("2x1", 1), ("2x1", 16))  # mesh, streams
-TOKENS = {1: 32, 16: 20}  # for each of so many streams
+PARTS = ("decode", "tcp", "delay", "prompt", "crowd", "memory", "wire", "quality")
+NEED_ROOT = {"tcp", "delay", "wire"}
+TOKENS = {1: 48, 16: 24}  # for each of so many streams
+PROMPT_TOKENS = 2048
 SYNC_DTYPES = ("float32", "bfloat16", "int8")
-
-Ask = Callable[..., list[Any]]
-
-
-class Process:
-    """What runs in each process. It does as told by lines of JSON."""
-
-    def __init__(self, coordinator: str, count: int, index: int) -> None:
-        if count > 1:
-            join(ClusterOptions(coordinator, count, index))
-        self.address, self.index = coordinator.split(":")[0], index
-        self.llms: dict[str, jaxllm.LLM] = {}
-
-    def load(self, name: str, model: str, options: dict) -> None:
-        self.llms[name] = jaxllm.LLM(model, kv_cache_tokens=512, prefix_cache=False, max_step_tokens=16, **options)
-
-    def load_alone(self, name: str, model: str, quantize: str | None) -> None:
-        import jax
-
-        mesh = jax.sharding.Mesh([jax.local_devices()[:1]], ("stage", "tensor"))
-        self.load(name, model, {"mesh": mesh, "quantize": quantize})
-
-    def close(self, name: str) -> None:
-        self.llms.pop(name).close()
-
-    def generate(self, name: str, streams: int) -> None:
-        prompts = [[3 + stream] for stream in range(streams)]
-        self.llms[name].generate(prompts, max_tokens=TOKENS[streams], temperature=0, ignore_eos=True)
-
-    def weight_bytes(self, name: str) -> int:
-        return weight_bytes(self.llms[name])
-
-    def peak(self) -> int:
-        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-    def sent(self) -> int:
-        return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
-
-    def round_trip(self) -> float:
-        """How long process 0's host takes to refuse a connection."""
-
-        def knock() -> None:
-            with socket.socket() as probe:
-                probe.connect_ex((self.address, 1))
-
-        return statistics.median(timeit.repeat(knock, number=1, repeat=50))
+SPLITS = {"1x2": {"mesh": "1x2"}, "2x1": {"mesh": "2x1"}}
+GLOO = {"1x2 with Gloo": {"mesh": "1x2", "links": "xla"}}
 
 
-@contextmanager
-def processes(count: int, hosts: Sequence[Host] = ()) -> Iterator[Ask]:
-    """Yields a function that calls a method of Process in all of them, and returns their results."""
-    coordinator, started = f"{hosts[0].address if hosts else '127.0.0.1'}:{free_port()}", []
-    with ExitStack() as stack:
-        for index, cpus in enumerate(divide_cpus(max(psutil.cpu_count(logical=False) or 2, 2))[:count]):
-            command = [sys.executable, "-m", __spec__.name, "--process", json.dumps([coordinator, count, index])]
-            process = subprocess.Popen(
-                [*(hosts[index].enter if hosts else ()), *command],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"},  # a hit would lower one peak of memory
-                preexec_fn=partial(os.sched_setaffinity, 0, cpus),
-            )
-            started.append(stack.enter_context(process))
-        for process in started:  # all at once, as each waits for the others to leave
-            stack.callback(process.stdin.close)
-
-        def ask(*call: Any) -> list[Any]:
-            for process in started:
-                print(json.dumps(call, default=str), file=process.stdin, flush=True)
-            return [json.loads(process.stdout.readline()) for process in started]
-
-        yield ask
+def decoding(ask: Ask, name: str, streams: int, copies: int = 1, **who: int):
+    """A measurement of tokens a second. A first run compiles."""
+    ask("generate", name, streams, 1, 2, **who)
+    return rate(partial(ask, "generate", name, streams, 1, TOKENS[streams], **who), copies * streams * TOKENS[streams])
 
 
-def load(ask: Ask, model: Path, quantize: str | None, mesh: str) -> int:
-    """Returns the largest peak of memory over that of the same process after it ran a tiny model."""
-    peaks = []
-    for folder in (random_model("tiny"), model):
-        ask("load", mesh, folder, {"mesh": mesh, "quantize": quantize})
-        for streams in {streams for case, streams in CASES if mesh in (case, "1x1")}:
-            ask("generate", mesh, streams)
-        peaks.append(ask("peak"))
-    return max(after - before for before, after in zip(*peaks, strict=True))
+def decode(model: Path, rounds: int, splits: dict[str, dict], hosts: Sequence[Host] = ()) -> None:
+    """The cores share their way to memory, as hosts do not. So the ceiling is two copies of the model, side by side."""
+    with processes(2, hosts) as ask:
+        link = Link(*ask("link")[0]) if hosts else WITHIN_HOST
+        meshes = {name: ask("load", name, model, options)[0] for name, options in splits.items()}
+        ask("load", "1x1", model, {"mesh": "1x1"})
+        rates = {}
+        for streams in TOKENS:
+            sides = {"one": decoding(ask, "1x1", streams, first=1), "ceiling": decoding(ask, "1x1", streams, copies=2)}
+            rates[streams] = in_turn(sides | {name: decoding(ask, name, streams) for name in splits}, rounds)
+    alone, shared = (
+        pace_of(model, {streams: statistics.median(rates[streams][side]) / copies for streams in TOKENS})
+        for side, copies in (("one", 1), ("ceiling", 2))
+    )
+    print(f"  a core alone reads {alone.read / 1e9:.1f} GB/s, and reaches {alone.multiply / 5e8:.0f} GFLOPS")
+    print(f"  the link has {link}\n" * bool(hosts), end="")
+    for streams, found in rates.items():
+        ceiling = Ratio.of(found["ceiling"], found["one"])
+        print(f"  {streams} at once: one process {ceiling.second:.1f} tokens/s, ceiling {ceiling}")
+        for name, mesh in meshes.items():
+            gain, share = (Ratio.of(found[name], found[side]) for side in ("one", "ceiling"))
+            line = f"    {name if name.startswith(mesh) else f'{name}, {mesh}'}: {gain}, {share} of the ceiling"
+            if name not in GLOO:  # a pipeline with one stream has one core busy at a time
+                pace = alone if (mesh, streams) == ("2x1", 1) else shared
+                line += f"; predicted {predict(model, mesh, streams, pace, link) / gain.second:.2f}x"
+            print(line)
 
 
-def speed(one: Ask, model: Path, quantize: str | None, pairs: int, hosts: Sequence[Host] = ()) -> None:
-    (weights,) = one("weight_bytes", "1x1")
-    for mesh in dict.fromkeys(mesh for mesh, _ in CASES):
-        with processes(2, hosts) as two:
-            peak = load(two, model, quantize, mesh)
-            if hosts:
-                print(f"{mesh}: a round trip takes {1000 * two('round_trip')[1]:.2f} ms")
-            else:
-                print(f"{mesh}: a process peaks at {peak / 1e6:.0f} MB, {peak / weights:.0%} of the weights")
-            for _, streams in (case for case in CASES if case[0] == mesh):
-                sides = [partial(ask, "generate", name, streams) for ask, name in ((two, mesh), (one, "1x1"))]
-                ratio = alternate(*(rate(side, streams * TOKENS[streams]) for side in sides), pairs)
-                print(f"{mesh}, {streams} at once: {ratio.first:.1f} against {ratio.second:.1f} tokens/s, {ratio}")
-            if mesh == "1x2" and not hosts:  # the cores share their way to memory, which separate hosts do not
-                two("load_alone", "1x1", model, quantize)
-                two("generate", "1x1", 1)
-                sides = [rate(partial(ask, "generate", "1x1", 1), n * TOKENS[1]) for ask, n in ((two, 2), (one, 1))]
-                print(
-                    f"Two separate copies of the model, which is the most that 1x2 can gain: {alternate(*sides, pairs)}"
-                )
+def predict(model: Path, mesh: str, streams: int, pace: Pace, link: Link = WITHIN_HOST) -> float:
+    opened, shape = open_model(Options(model)), parse_mesh(mesh)
+    devices = [Device(2**40, host) for host in range(shape.size)]
+    placement = place(opened.config, opened.options, devices, shape)
+    return decode_rate(opened.config, opened.options, Cluster(devices, pace, lambda *_: link), placement, streams)
+
+
+def pace_of(model: Path, rates: dict[int, float]) -> Pace:
+    """That with which the planner's model gives one process these tokens a second, by the number of streams."""
+    (_, one), (many, all_of_them) = rates.items()
+    weights = many / predict(model, "1x1", many, Pace(float("inf"), 1))
+    return Pace(one / predict(model, "1x1", 1, Pace(1, 1)), weights / (many / all_of_them - 1 / one))
+
+
+def prompt(model: Path, rounds: int, hosts: Sequence[Host] = ()) -> None:
+    with processes(2, hosts) as ask:
+        sides = {}
+        for mesh in ("1x1", *SPLITS):
+            ask("load", mesh, model, {"mesh": mesh})
+            generate = partial(ask, "generate", mesh, 1, first=1 if mesh == "1x1" else 2)
+            generate(256, 1)
+            sides[mesh] = rate(partial(generate, PROMPT_TOKENS, 1), PROMPT_TOKENS)
+        found = in_turn(sides, rounds)
+    for mesh in SPLITS:
+        ratio = Ratio.of(found[mesh], found["1x1"])
+        print(f"  {mesh}: {ratio.first:.1f} against {ratio.second:.1f} tokens/s, {ratio}")
+
+
+def crowd(model: Path, rounds: int) -> None:
+    with processes(4) as ask:
+        for mesh in ("1x4", "2x2", "4x1"):
+            for links in ("native", "xla"):
+                ask("load", links, model, {"mesh": mesh, "links": links})
+            for streams in TOKENS:
+                found = in_turn({links: decoding(ask, links, streams) for links in ("native", "xla")}, rounds)
+                print(f"  {mesh}, {streams} at once: native links over Gloo, {Ratio.of(*found.values())}")
+
+
+def memory(model: Path) -> None:
+    """Above the peak of the same process with a tiny model."""
+    for mesh in ("1x1", *SPLITS):
+        with processes(2) as ask:
+            peaks = []
+            for folder in (random_model("tiny"), model):
+                ask("load", mesh, folder, {"mesh": mesh, "kv_cache_tokens": 512})
+                ask("generate", mesh, 16, 1, 2)
+                peaks.append(ask("peak"))
+        print(f"  {mesh}: {max(after - before for before, after in zip(*peaks, strict=True)) / 1e6:.0f} MB")
 
 
 def wire(model: Path) -> None:
-    with namespaces(2) as hosts, processes(2, hosts) as two:
+    with namespaces(2) as hosts, processes(2, hosts) as ask:
         for dtype in SYNC_DTYPES:
-            two("load", dtype, model, {"mesh": "1x2", "sync_dtype": dtype})
+            ask("load", dtype, model, {"mesh": "1x2", "sync_dtype": dtype})
             sizes = []
             for streams, tokens in TOKENS.items():
-                before = two("sent")[0]
-                two("generate", dtype, streams)
-                sizes.append(f"{(two('sent')[0] - before) / streams / tokens / 1000:.1f} kB with {streams} at once")
-            print(f"1x2, {dtype}: a host sends for each token {', '.join(sizes)}, headers included")
-            two("close", dtype)
+                before = ask("sent")[0]
+                ask("generate", dtype, streams, 1, tokens)
+                sizes.append(f"{(ask('sent')[0] - before) / streams / tokens / 1000:.1f} kB with {streams} at once")
+            print(f"  1x2, {dtype}: a host sends for each token {', '.join(sizes)}, headers included")
+            ask("close", dtype)
 
 
 def quality() -> None:
@@ -167,37 +153,37 @@ def quality() -> None:
                 print(f"{mesh}, {dtype}: KL from float32 on SmolLM2-135M is {mean_kl('135m', llm.logits):.5f} nats")
 
 
+def run(part: str, model: Path, rounds: int) -> None:
+    if part in ("tcp", "delay"):
+        with namespaces(2, delay_ms=1 if part == "delay" else 0) as hosts:
+            decode(model, rounds, SPLITS if part == "tcp" else {"the planner's choice": {}}, hosts)
+    elif part == "decode":
+        decode(model, rounds, SPLITS | GLOO)
+    elif part in ("prompt", "crowd"):
+        (prompt if part == "prompt" else crowd)(model, rounds)
+    else:
+        (memory if part == "memory" else wire)(model)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["speed", "delay", "wire", "quality"])
-    parser.add_argument("--shape", default="300m", help="of the random model")
-    parser.add_argument("--quantize", choices=("int8", "int4"), help="for speed and delay")
-    parser.add_argument("--pairs", type=int, default=7)
-    parser.add_argument("--process", type=json.loads, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", default=PARTS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["360m", "1.7b"])
+    parser.add_argument("--formats", nargs="+", choices=("int8", "int4"), default=["int8", "int4"])
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments, start = parser.parse_args(), time.monotonic()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}")
     sys.stdout.reconfigure(line_buffering=True)
-    if arguments.process:
-        process = Process(*arguments.process)
-        for method, *values in map(json.loads, sys.stdin):
-            print(json.dumps(getattr(process, method)(*values)))
-        return
-    model, parts, start = random_model(arguments.shape), set(arguments.parts), time.monotonic()
-    if os.geteuid() and parts & {"delay", "wire"}:
-        print("Leaving out delay and wire, which need root.")
-        parts -= {"delay", "wire"}
-    if parts & {"speed", "delay"}:
-        with processes(1) as one:
-            print(f"1x1: the process peaks at {load(one, model, arguments.quantize, '1x1') / 1e6:.0f} MB")
-            if "speed" in parts:
-                speed(one, model, arguments.quantize, arguments.pairs)
-            if "delay" in parts:
-                print("With 1 ms of delay each way:")
-                with namespaces(2, delay_ms=1) as hosts:
-                    speed(one, model, arguments.quantize, arguments.pairs // 2, hosts)
-    if "wire" in parts:
-        wire(model)
-    if "quality" in parts:
-        quality()
+    for part in arguments.parts:
+        if part in NEED_ROOT and os.geteuid():
+            print(f"Leaving out {part}, which needs root.")
+        elif part == "quality":
+            quality()
+        else:
+            for model, format in itertools.product(arguments.models, arguments.formats):
+                print(f"{part}: {MODELS[model]} in {format}")
+                run(part, checkpoint(model, format), arguments.rounds)
     print(f"That took {time.monotonic() - start:.0f} s.")
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -16,16 +16,27 @@ class Ratio:
     first: float  # each side's own median
     second: float
 
+    @classmethod
+    def of(cls, firsts: Sequence[float], seconds: Sequence[float]) -> "Ratio":
+        ratios = [a / b for a, b in zip(firsts, seconds, strict=True)]
+        return cls(statistics.median(ratios), min(ratios), max(ratios), *map(statistics.median, (firsts, seconds)))
+
     def __str__(self) -> str:
         return f"{self.median:.2f}x ({self.low:.2f}-{self.high:.2f})"
 
 
 def alternate(first: Callable[[], float], second: Callable[[], float], pairs: int) -> Ratio:
     """Each callable returns one measurement. The sides take turns to go first."""
-    results = [(first(), second()) if turn % 2 else (second(), first())[::-1] for turn in range(pairs)]
-    ratios = [a / b for a, b in results]
-    medians = map(statistics.median, zip(*results, strict=True))
-    return Ratio(statistics.median(ratios), min(ratios), max(ratios), *medians)
+    return Ratio.of(*in_turn({"first": first, "second": second}, pairs).values())
+
+
+def in_turn(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each side's measurement in each round. Every other round runs them backwards."""
+    results = {name: [] for name in sides}
+    for turn in range(rounds):
+        for name in sides if turn % 2 else reversed(list(sides)):
+            results[name].append(sides[name]())
+    return results
 
 
 def rate(work: Callable[[], object], amount: int) -> Callable[[], float]:

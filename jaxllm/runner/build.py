@@ -51,7 +51,7 @@ def build_runner(
     if hosts.count == 1 or jax.default_backend() != "cpu":  # else only process 0 would gain, and wait for the rest
         enable_compile_cache()
     replace_damaged_entries()
-    options, mesh = place_model(options, tensors.model.config, hosts, per_process)
+    options, mesh = place_model(opened, tensors, hosts, per_process)
     network, params = load_network(options, tensors, mesh, hosts)
     shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
     scratch = 0 if platform == "cpu" else scratch_bytes(replace(options, kernels=kernels), config, network.plan)

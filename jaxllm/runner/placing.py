@@ -1,6 +1,7 @@
 """Finds the mesh that the options name, or chooses one for the devices and links that are there."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,18 +16,20 @@ from jaxllm.base.options import Options
 from jaxllm.mesh.devices import adopt_mesh, find_devices, free_memory, make_mesh
 from jaxllm.mesh.hosts import Hosts
 from jaxllm.mesh.net.survey import Link, survey
-from jaxllm.models.config import ModelConfig
 from jaxllm.planning.capacity import Device, choose_mesh, plan_model
 from jaxllm.planning.speed import Cluster, Pace, quickest
+from jaxllm.runner.opening import OpenedModel
 from jaxllm.runner.probe import measure_pace
+from jaxllm.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
 
 def place_model(
-    options: Options, config: ModelConfig, hosts: Hosts, per_process: Sequence[int] | None
+    opened: OpenedModel, tensors: Tensors, hosts: Hosts, per_process: Sequence[int] | None
 ) -> tuple[Options, Mesh]:
     """Every process calls it. Returns the options with their mesh and layers, and that mesh's devices."""
+    options, config = opened.options, tensors.model.config
     if options.mesh is None:
         stages = len(options.stage_layers or "1")
         local = [device for device in find_devices(stages) if device in jax.local_devices()]
@@ -38,7 +41,8 @@ def place_model(
             sizes = [free_memory(Mesh(np.array([device]), ("device",))) for device in local]
         devices = [Device(size, host, platform) for host, own in enumerate(hosts.gather(sizes)) for size in own]
         placement = choose_mesh(config, options, devices)
-        if platform == "cpu" and hosts.count > 1 and options.links != "xla" and not options.stage_layers:
+        weighed = platform == "cpu" and hosts.count > 1 and options.links != "xla" and not options.stage_layers
+        if weighed and not any(hosts.gather(hosts.together(lambda: _lacks_files(opened, tensors)))):
             placement = quickest(config, options, _measure(options, hosts, devices, local), placement)
         options = replace(options, mesh=str(placement.shape), stage_layers=placement.stage_layers)
     if not isinstance(options.mesh, str):
@@ -46,6 +50,12 @@ def place_model(
     shape = parse_mesh(options.mesh)
     plan_model(config, shape, options.stage_layers)  # a mesh that the model cannot use should not start JAX
     return options, make_mesh(shape, per_process)
+
+
+def _lacks_files(opened: OpenedModel, tensors: Tensors) -> bool:
+    """A host's folder may hold only the files of its own layers, and then no stage can span hosts."""
+    names = (tensor.saved_name for tensor in tensors.declared.values())
+    return os.path.isdir(os.path.expanduser(opened.options.model)) and not all(map(opened.source.at_hand, names))
 
 
 def _measure(options: Options, hosts: Hosts, devices: Sequence[Device], local: list[jax.Device]) -> Cluster:

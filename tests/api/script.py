@@ -127,6 +127,15 @@ def unequal():
         return {"layers": list(map(len, llm._runner.network.plan.layers)), "tokens": tokens(llm)}
 
 
+def own_files():
+    """Whatever the links favour."""
+    with (
+        mock.patch("jaxllm.runner.placing.quickest", side_effect=AssertionError),
+        jaxllm.LLM(folder / ["llama", "later"][me], **SMALL) as llm,
+    ):
+        return dict(llm.mesh.shape)
+
+
 def training():
     with jaxllm.LLM(folder / "llama", mesh="1x2", **SMALL) as llm:
         stream = llm.stream(PROMPTS[0], max_tokens=50, ignore_eos=True)  # its steps come between those through Gloo

@@ -16,6 +16,7 @@ from tests.cluster.processes import JAXLLM, run_together
 
 # A process gets its virtual devices for its first mesh, so the largest comes first.
 ON_TWO = ["bloom 2x4", "llama 1x2", "llama 2x2 xla"]  # `conversation` and `unequal` run llama on 2x1
+SCRIPTS = ["mistakes", "conversation", "unequal", "own_files", "training", "alone", "example"]
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,7 @@ def folder(tmp_path_factory, tiny_llama, tiny_bloom):
         ("bare", tiny_llama),
         ("shard0", tiny_llama),
         ("shard1", tiny_llama),
+        ("later", tiny_llama),
         ("bloom", tiny_bloom),
     ):
         shutil.copytree(model, folder / name)
@@ -34,6 +36,10 @@ def folder(tmp_path_factory, tiny_llama, tiny_bloom):
         file.unlink()
     tensors = load_file(tiny_llama / "model.safetensors")
     places = {name: f"{int(bool(re.search(r'layers.3|model.norm|lm_head', name)))}.safetensors" for name in tensors}
+    (own := folder / "later").joinpath("model.safetensors").unlink()  # it lacks the first layer
+    later = {name: "first.safetensors" if ".layers.0." in name else "rest.safetensors" for name in tensors}
+    (own / "model.safetensors.index.json").write_text(json.dumps({"weight_map": later}))
+    save_file({name: tensors[name] for name in tensors if ".layers.0." not in name}, own / "rest.safetensors")
     for host in range(2):
         own, file = folder / f"shard{host}", f"{host}.safetensors"
         (own / "model.safetensors").unlink()
@@ -69,7 +75,7 @@ def run_cases(folder, count, cases):
 
 @pytest.fixture(scope="module")
 def two(folder):
-    return run_cases(folder, 2, [*ON_TWO, "mistakes", "conversation", "unequal", "training", "alone", "example"])
+    return run_cases(folder, 2, [*ON_TWO, *SCRIPTS])
 
 
 @pytest.mark.parametrize("case", ON_TWO)
@@ -92,6 +98,10 @@ def test_other_meshes_give_the_tokens_of_one_process(folder, expected, count, ca
 
 def test_unequal_stages_from_folders_that_hold_only_their_own_files(two, expected):
     assert two[0]["unequal"] == two[1]["unequal"] == {"layers": [3, 1], "tokens": expected["llama"]}
+
+
+def test_a_folder_that_lacks_files_keeps_each_stage_within_a_host(two):
+    assert two[0]["own_files"] == two[1]["own_files"] == {"stage": 2, "tensor": 1}
 
 
 def test_gradients_and_new_weights(two, expected, llm):

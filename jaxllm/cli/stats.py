@@ -76,7 +76,7 @@ def _measured(llm: LLM) -> list[Cost]:
         if gives_token:
             costs.append((max(cost[0], 0), cost[1], cost[2]))
             cost = np.zeros(3)
-    return costs
+    return costs or [(max(cost[0], 0), cost[1], cost[2])]  # with max_tokens=0, no call gives a token
 
 
 def _estimate(llm: LLM, options: Options, tokens: int) -> Cost:

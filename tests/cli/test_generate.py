@@ -37,6 +37,12 @@ def test_generate(run, tiny_llama, llm, use_loaded):
     assert run("generate", *flags, stdin="Hello")[:2] == (0, expected)
 
 
+def test_stats_of_a_call_that_samples_nothing(run, tiny_llama):
+    flags = ("--model", tiny_llama, "--mesh", "1x2", "--links", "native", "--max-tokens", 0, "--stats")
+    status, _, table = run("generate", "Hello", *flags)
+    assert status == 0 and " kB   of one token" in table
+
+
 def test_chat_keeps_the_conversation(run, tiny_llama, llm):
     messages, expected = [{"role": "system", "content": "Be brief"}], ""
     for line in ("Hello", "Paris?"):

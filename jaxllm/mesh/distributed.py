@@ -51,7 +51,7 @@ def own_address() -> str:
             address = route.getsockname()[0]
     except OSError as error:
         raise Unavailable(f"cannot find this host's way to the coordinator {host}: {error}") from None
-    if is_loopback(address) and not is_loopback(host.strip("[]")):  # it is this host: see where the others called it
+    if is_loopback(address):  # it is this host: see where the others called it
         with contextlib.suppress(psutil.AccessDenied):
             ends = [each.laddr for each in psutil.net_connections("tcp") if each.raddr]
             called = {end[0].removeprefix("::ffff:") for end in ends if end and end[1] == int(port)}

@@ -18,9 +18,10 @@ def stock(tmp_path):
         yield as_stock_debian(hosts, tmp_path)
 
 
-def test_a_script(stock, tiny_llama, llm):
-    script = [sys.executable, "-m", stock_host.__name__, tiny_llama, "host0:7000"]
-    for run in run_together([[*enter, *script, index] for index, enter in enumerate(stock)]):
+@pytest.mark.parametrize("own_name", ["host0", pytest.param("127.0.0.1", marks=pytest.mark.slow)])
+def test_a_script(stock, tiny_llama, llm, own_name):
+    script = [sys.executable, "-m", stock_host.__name__, tiny_llama]
+    for run in run_together([[*stock[0], *script, f"{own_name}:7000", 0], [*stock[1], *script, "host0:7000", 1]]):
         assert run.returncode == 0, run.stderr
         found, x = json.loads(run.stdout), llm.embed([5, 6])
         assert found["native"] == found["xla"] == llm.generate("Hello", **SEEDED).token_ids

@@ -15,8 +15,12 @@ def parse_size(name: str, text: str) -> int:
 
 
 def parse_rate(name: str, text: str) -> float:
-    """Bytes a second. As networks are sold, 1Gbit, 1Gbps and 1Gb/s are bits; 125MB and 125MB/s are bytes."""
-    match = re.fullmatch(r"\s*(\d{1,12}(?:\.\d*)?|\.\d+)\s*([kKmMgGtT])(bits?|bps|b|B)(?:/s)?\s*", text, re.ASCII)
+    """Bytes a second. As networks are sold, 1Gbit, 1Gbps and 1Gb/s are bits; 125MB and 125MB/s are bytes.
+
+    A bare 20gb could be either, and is refused.
+    """
+    unit = r"([kKmMgGtT])((?i:bits?)|bps|b(?=/s)|B)(?:/s)?"
+    match = re.fullmatch(rf"\s*(\d{{1,12}}(?:\.\d*)?|\.\d+)\s*{unit}\s*", text, re.ASCII)
     if not match or not (rate := float(match[1]) * 1000 ** " kmgt".index(match[2].lower())):
         raise refuse(name, "a rate with its unit, such as 10Gbit or 125MB", text)
     return rate if match[3] == "B" else rate / 8

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from jaxllm.base.declare import real
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import MeshShape, parse_mesh
 from jaxllm.base.options import Options, public_name
@@ -39,9 +40,7 @@ _COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "KV/token", "KV t
 @click.option("--latency", help="Between hosts, one way, such as 0.2ms or 50us. Speeds are then predicted.")
 @click.option("--bandwidth", help="Between hosts, in a second, such as 10Gbit or 125MB. Speeds are then predicted.")
 @click.option("--read-speed", help="Weights that a device reads in a second. By default 20GB, or 1TB on accelerators.")
-@click.option(
-    "--gflops", type=click.FloatRange(1e-3, 1e9), help="Of a device. By default 200, or 100,000 on accelerators."
-)
+@click.option("--gflops", type=float, help="Of a device. By default 200, or 100,000 on accelerators.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with sizes in bytes.")
 @flags(Options, skip=[field.name for field in dataclasses.fields(Options) if field.name not in _USED.split()])
 def command(
@@ -68,7 +67,7 @@ def command(
     link = Link(parse_seconds("--latency", latency or "0.1ms"), parse_rate("--bandwidth", bandwidth or "1Gbit"))
     usual = _CPU_PACE if platform == "cpu" else _ACCELERATOR_PACE
     read = parse_rate("--read-speed", read_speed) if read_speed else usual.read
-    pace = Pace(read, gflops * _GFLOPS if gflops else usual.multiply)
+    pace = Pace(read, usual.multiply if gflops is None else real(1e-3, 1e9)("--gflops", gflops) * _GFLOPS)
     cluster = Cluster(devices, pace, lambda *hosts: link) if latency or bandwidth or read_speed or gflops else None
     opened = open_model(options)
     options, config = opened.options, opened.config

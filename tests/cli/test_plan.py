@@ -43,7 +43,15 @@ def test_latency_and_bandwidth_decide_the_split(plan):
     assert report["recommended"] == "4x1" and rates["4x1"]["16"] > rates["4x1"]["1"] > rates["1x4"]["1"]
 
 
-@pytest.mark.parametrize("flag", ["--latency 1", "--latency -1ms", "--bandwidth 10", "--bandwidth 0Gbit"])
+@pytest.mark.parametrize("rate", ["10Gbit", "10GBit/s", "10gbps", "10Gb/s", "1.25GB", "1250MB/s"])
+def test_a_bandwidth_is_in_bits_or_bytes(plan, rate):
+    assert "each way and 1.25 GB/s" in plan(LLAMA_3_70B, f"--memory 1TB --bandwidth {rate}")[1]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--latency 1", "--latency -1ms", "--bandwidth 10", "--bandwidth 0Gbit", "--read-speed 20gb", "--gflops nan"],
+)
 def test_a_link_needs_its_units(plan, flag):
     status, _, errors = plan(LLAMA_3_70B, f"--memory 1TB {flag}")
     assert status == 2 and f"{flag.split()[0]} must be a" in errors

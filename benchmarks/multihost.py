@@ -3,7 +3,7 @@
 decode   one stream and 16, through shared memory, beside the ceiling and the planner's prediction
 tcp      the same through sockets, with each process in a network namespace (needs root)
 delay    the same with 1 ms of delay each way, on the mesh that the planner chooses (needs root)
-prompt   one prompt of 2,048 tokens
+prompt   one prompt of 2,048 tokens, beside the ceiling
 crowd    four processes on the two cores, with native links and with Gloo
 memory   the peak of each process
 wire     the bytes that each --sync-dtype sends (needs root)
@@ -90,18 +90,23 @@ def pace_of(model: Path, rates: dict[int, float]) -> Pace:
     return Pace(one / predict(model, "1x1", 1, Pace(1, 1)), weights / (many / all_of_them - 1 / one))
 
 
-def prompt(model: Path, rounds: int, hosts: Sequence[Host] = ()) -> None:
-    with processes(2, hosts) as ask:
-        sides = {}
-        for mesh in ("1x1", *SPLITS):
-            ask("load", mesh, model, {"mesh": mesh})
-            generate = partial(ask, "generate", mesh, 1, first=1 if mesh == "1x1" else 2)
-            generate(256, 1)
-            sides[mesh] = rate(partial(generate, PROMPT_TOKENS, 1), PROMPT_TOKENS)
-        found = in_turn(sides, rounds)
-    for mesh in SPLITS:
-        ratio = Ratio.of(found[mesh], found["1x1"])
-        print(f"  {mesh}: {ratio.first:.1f} against {ratio.second:.1f} tokens/s, {ratio}")
+def prompt(model: Path, rounds: int) -> None:
+    """The default stages leave room for the head, which a prompt hardly uses. So equal ones are timed too."""
+    half = open_model(Options(model)).config.num_hidden_layers // 2
+    splits = SPLITS | {"2x1 with equal stages": {"mesh": "2x1", "stage_layers": [half, half]}}
+    with processes(2) as ask:
+        for name, options in ({"1x1": {"mesh": "1x1"}} | splits).items():
+            ask("load", name, model, options)
+            ask("generate", name, 1, 256, 1)
+
+        def reading(name: str, copies: int = 1, **who: int):
+            return rate(partial(ask, "generate", name, 1, PROMPT_TOKENS, 1, **who), copies * PROMPT_TOKENS)
+
+        sides = {"one": reading("1x1", first=1), "ceiling": reading("1x1", copies=2)}
+        found = in_turn(sides | {name: reading(name) for name in splits}, rounds)
+    print(f"  one process: {statistics.median(found['one']):.1f} tokens/s")
+    for name in ("ceiling", *splits):
+        print(f"  {name}: {Ratio.of(found[name], found['one'])}")
 
 
 def crowd(model: Path, rounds: int) -> None:

@@ -16,6 +16,8 @@ from jax.experimental import multihost_utils
 from safetensors.numpy import load_file
 
 import jaxllm
+from jaxllm.mesh.net.survey import Link
+from jaxllm.planning.speed import Pace
 from tests.tiny import random_ids
 
 SMALL = {"dtype": "float32", "max_step_tokens": 4, "kv_cache_tokens": 128}
@@ -54,8 +56,7 @@ def own_collective(value):
 
 def conversation():
     found = {}
-    with jaxllm.LLM(folder / "llama", **SMALL) as llm:
-        found["chosen"] = dict(llm.mesh.shape)
+    with jaxllm.LLM(folder / "llama", mesh="2x1", **SMALL) as llm:
         found["unseeded"] = [llm.generate("Hello", max_tokens=12, ignore_eos=True).token_ids for _ in range(2)]
         streams = [llm.stream(prompt, max_tokens=8, temperature=0, ignore_eos=True) for prompt in PROMPTS]
         found["streamed"] = [[], [], []]
@@ -125,6 +126,19 @@ def mistakes():
 def unequal():
     with jaxllm.LLM(folder / f"shard{me}", mesh="2x1", stage_layers=[3, 1], **SMALL) as llm:
         return {"layers": list(map(len, llm._runner.network.plan.layers)), "tokens": tokens(llm)}
+
+
+def choices():
+    """On a slow link and on a fast one. Real timings would make the choice depend on the machine."""
+    found = []
+    for link in (Link(1e-3, 1e8), Link(1e-6, 1e11)):
+        with (
+            mock.patch("jaxllm.runner.placing.survey", return_value={1 - me: link}),
+            mock.patch("jaxllm.runner.placing.measure_pace", return_value=Pace(1e8, 1e9)),
+            jaxllm.LLM(folder / "llama", **SMALL) as llm,
+        ):
+            found.append(dict(llm.mesh.shape))
+    return found
 
 
 def own_files():

@@ -16,7 +16,7 @@ from tests.cluster.processes import JAXLLM, run_together
 
 # A process gets its virtual devices for its first mesh, so the largest comes first.
 ON_TWO = ["bloom 2x4", "llama 1x2", "llama 2x2 xla"]  # `conversation` and `unequal` run llama on 2x1
-SCRIPTS = ["mistakes", "conversation", "unequal", "own_files", "training", "alone", "example"]
+SCRIPTS = ["mistakes", "conversation", "unequal", "choices", "own_files", "training", "alone", "example"]
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +100,10 @@ def test_unequal_stages_from_folders_that_hold_only_their_own_files(two, expecte
     assert two[0]["unequal"] == two[1]["unequal"] == {"layers": [3, 1], "tokens": expected["llama"]}
 
 
+def test_a_slow_link_gets_stages_and_a_fast_one_a_tensor_split(two):
+    assert two[0]["choices"] == two[1]["choices"] == [{"stage": 2, "tensor": 1}, {"stage": 1, "tensor": 2}]
+
+
 def test_a_folder_that_lacks_files_keeps_each_stage_within_a_host(two):
     assert two[0]["own_files"] == two[1]["own_files"] == {"stage": 2, "tensor": 1}
 
@@ -119,7 +123,6 @@ def test_a_local_mesh_is_a_model_of_ones_own(two, expected):
 def test_a_script_with_collectives_of_its_own(two, expected, llm):
     first, second = (own["conversation"] for own in two)
     assert first == second
-    assert first["chosen"] == {"stage": 2, "tensor": 1}
     assert first["unseeded"][0] != first["unseeded"][1]
     assert first["streamed"] == expected["llama"][:3]
     assert first["pages in use"] == 0
@@ -160,4 +163,6 @@ def test_every_process_is_told_the_cause(two, group, case, message):
 
 
 def test_the_example(two):
-    assert two[0]["example"] == two[1]["example"] and two[0]["example"].startswith("{'stage': 2")
+    """Its mesh follows the links as they are measured."""
+    assert two[0]["example"] == two[1]["example"]
+    assert two[0]["example"].splitlines()[0] in ("{'stage': 2, 'tensor': 1}", "{'stage': 1, 'tensor': 2}")

@@ -25,6 +25,8 @@ from jaxllm.engine.sampling import Sampling
 def command(prompt: str | None, prompt_flag: str | None, stats: bool, **values: Any) -> None:
     """Continue PROMPT, or standard input, and print the text as it comes. Of several processes, the first prints."""
     sampling, options = Sampling(**given(Sampling, values)), Options(**given(Options, values))
+    if None not in (prompt, prompt_flag) and prompt != prompt_flag:
+        raise InvalidArgument("two prompts were given, PROMPT and --prompt; give one, and name a model with --model")
     prompt = prompt_flag if prompt is None else prompt
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
         prompt = sys.stdin.read().removeprefix("\ufeff")

@@ -62,6 +62,7 @@ def test_chat_keeps_the_conversation(run, tiny_llama, llm):
         (("Hi", "--max-tokens", "many"), "--max-tokens"),
         (("Hi", "--logit-bias", "{"), "--logit-bias"),
         (("",), "empty"),
+        (("org/model", "--prompt", "Hi"), "two prompts"),
     ],
     ids=str,
 )

@@ -79,7 +79,8 @@ def test_workers_fetch_their_slices_from_a_leader_that_starts_no_back_end(cluste
 
     until(lambda: all(worker.step_seconds for worker in cluster.status().workers))
     metrics = cluster.leader.metrics()
-    assert (metrics["jaxllm_worker_layers"], metrics["jaxllm_worker_memory_bytes"]) == (4, 2e9)
+    layers = {"2x1": 2 + 2, "1x2": 4 + 4}[cluster.status().runtime.mesh]  # which follows the measured link
+    assert (metrics["jaxllm_worker_layers"], metrics["jaxllm_worker_memory_bytes"]) == (layers, 2e9)
     assert metrics["jaxllm_worker_step_seconds"] > 0
     shown = CliRunner().invoke(status_command.command, [cluster.leader.address]).output
     assert "'a': online" in shown and "layers 0 to" in shown and "ms a step" in shown

@@ -30,8 +30,10 @@ lint: $(VENV)/.installed-dev
 reference: install
 	$(BIN)/python docs/reference.py
 
-proto: $(VENV)/.installed-dev
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=$(VENV) --pyi_out=$(VENV) --grpc_python_out=. jaxllm/serve/proto/inference.proto
+# Generated code refuses a runtime that is older than its generator, so that is the oldest which we support.
+proto: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-warn-conflicts --upgrade --target $(VENV)/protoc grpcio-tools==1.76.0 protobuf==6.31.1
+	PYTHONPATH=$(VENV)/protoc $(BIN)/python -m grpc_tools.protoc -I. --python_out=$(VENV) --pyi_out=$(VENV) --grpc_python_out=. jaxllm/serve/proto/inference.proto
 	mv $(VENV)/jaxllm/serve/proto/inference_pb2.py* jaxllm/api/rpc/
 
 $(BIN)/python:

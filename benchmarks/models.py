@@ -13,7 +13,7 @@ from benchmarks.random_model import CACHE, random_model
 MODELS = {
     "135m": "SmolLM2-135M-Instruct",
     "360m": "SmolLM2-360M-Instruct",
-    "1.7b": "SmolLM2-1.7B",
+    "1.7b": "SmolLM2-1.7B-Instruct",
     "1b": "Llama-3.2-1B, random weights",
     "tiny": "A tiny Llama, random weights",
 }

@@ -178,4 +178,4 @@ def _start(model: str | os.PathLike, arguments: dict[str, Any]) -> Engine:
         return start_engine(read())
     with collective_call(hosts, "LLM", {}):
         options = hosts.together(read)
-        return Lockstep(hosts, *load_model(options, False), options.prefix_cache)
+        return Lockstep(hosts, *load_model(options, False), options)

@@ -1,7 +1,8 @@
 """The engine of a script that runs as several processes.
 
-Each process has its own, with no thread and no clock. Given the same calls, they schedule the same steps, so nothing
-but a digest of each call's arguments has to be sent, and nothing is launched while the script runs its own code.
+Each process has its own, with no thread. Given the same calls, they schedule the same steps, so little has to be sent:
+a digest of each call's arguments, and the drafts, which the first process chooses by its clock. Nothing is launched
+while the script runs its own code.
 """
 
 import dataclasses
@@ -25,6 +26,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument, Overloaded, Unavailable
+from jaxllm.base.options import Options
+from jaxllm.engine.drafts.speculator import Plan
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import Intake
@@ -42,10 +45,11 @@ _inside = threading.local()
 
 
 class Lockstep(Engine):
-    def __init__(self, hosts: Hosts, runner: Runner, intake: Intake, prefix_cache: bool) -> None:
+    def __init__(self, hosts: Hosts, runner: Runner, intake: Intake, options: Options) -> None:
         self.hosts = hosts
         self.identity = hosts.gather(secrets.randbits(64))[0]
-        super().__init__(runner, dataclasses.replace(intake, seeds=random.Random(self.identity)), prefix_cache)
+        intake = dataclasses.replace(intake, seeds=random.Random(self.identity))
+        super().__init__(runner, intake, options.prefix_cache, speculate=options.speculate)
         self._count = itertools.count()
         self._numbers: weakref.WeakKeyDictionary[Request | Pinned, int] = weakref.WeakKeyDictionary()
         self._dropped: list[int] = []
@@ -110,6 +114,9 @@ class Lockstep(Engine):
             raise Overloaded(
                 "open sessions hold the KV pages that this call needs; close one, or raise kv_cache_tokens"
             )
+
+    def _decide(self, plan: Callable[[], Plan]) -> Plan:
+        return self.hosts.gather(None if self.hosts.index else plan())[0]
 
     def _sweep(self) -> None:
         """Clocks differ, so nothing times out."""

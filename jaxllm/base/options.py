@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from jaxllm.base.declare import boolean, check_fields, integer, one_of, option, refuse
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import parse_mesh
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -84,9 +85,17 @@ class Options:
     tokenizer: str | None = option(None, "A hub id or folder to take the tokenizer from.", _text)
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.", _text)
     adapter: str | None = option(None, "A PEFT LoRA folder or hub id to merge into the weights.", _text)
+    speculate: bool = option(
+        True, "Check several guessed tokens in one step, where that is faster. The text stays the same.", boolean, bool
+    )
+    draft_model: str | None = option(
+        None, "A small model with the same tokenizer to guess with, beside lookups in the request's own text.", _text
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.draft_model and not self.speculate:
+            raise InvalidArgument("draft_model has no use with speculate off; leave one out", param="draft_model")
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from jaxllm.cli.measure import PERCENTILES, Workload, measure
 @click.argument("positional", metavar="[MODEL]", required=False)
 @flags(Workload)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@flags(Options, skip=("prefix_cache", "chat_template"))
+@flags(Options, skip=("prefix_cache", "chat_template", "speculate", "draft_model"))
 def command(positional: str | None, as_json: bool, **values: Any) -> None:
-    """Measure prefill, decode and latency under load on this machine, with the prefix cache off."""
+    """Measure prefill, decode and latency under load on this machine, without the prefix cache or speculation."""
     options, work = model_options(values, positional), Workload(**given(Workload, values))
-    with LLM(**vars(replace(options, prefix_cache=False))) as llm:
+    with LLM(**vars(replace(options, prefix_cache=False, speculate=False))) as llm:
         result = measure(llm, options, work)
     click.echo(json.dumps(result, indent=2) if as_json else _report(result))
 

@@ -23,7 +23,7 @@ from jaxllm.runner.opening import open_model
 MAX_DEVICES = 1024
 _GFLOPS = 5e8  # a weight times a token is two operations
 _CPU_PACE, _ACCELERATOR_PACE = Pace(2e10, 1e11), Pace(1e12, 5e13)
-_USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers sync_dtype revision"
+_USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers sync_dtype revision draft_model"
 _COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "KV/token", "KV tokens", "sent/token", "")
 
 
@@ -63,14 +63,15 @@ def command(
     if asked and asked.size > len(sizes):
         raise InvalidArgument(f"mesh {asked} needs {asked.size} devices, but there are {len(sizes)}; raise --devices")
     per_host = min(devices_per_host or (1 if platform == "cpu" else 8), len(sizes))
-    devices = [Device(size, index // per_host, platform) for index, size in enumerate(sizes)]
     link = Link(parse_seconds("--latency", latency or "0.1ms"), parse_rate("--bandwidth", bandwidth or "1Gbit"))
     usual = _CPU_PACE if platform == "cpu" else _ACCELERATOR_PACE
     read = parse_rate("--read-speed", read_speed) if read_speed else usual.read
     pace = Pace(read, usual.multiply if gflops is None else real(1e-3, 1e9)("--gflops", gflops) * _GFLOPS)
-    cluster = Cluster(devices, pace, lambda *hosts: link) if latency or bandwidth or read_speed or gflops else None
     opened = open_model(options)
     options, config = opened.options, opened.config
+    left = [max(sizes[0] - opened.draft_bytes, 0), *sizes[1:]]
+    devices = [Device(size, index // per_host, platform) for index, size in enumerate(left)]
+    cluster = Cluster(devices, pace, lambda *hosts: link) if latency or bandwidth or read_speed or gflops else None
 
     shapes = [asked] if asked else possible_shapes(config, options, len(devices))
     placements = {shape: place(config, options, devices, shape) for shape in shapes}
@@ -100,6 +101,8 @@ def command(
             held = "16-bit weights assumed: its config names no dtype"
         click.echo(f"Model:   {public_name(options.model)} ({config.num_hidden_layers} layers, {held})")
         click.echo(f"Devices: {len(devices)} x {platform}, {per_host} to a host (--platform, --devices-per-host)")
+        if opened.draft:
+            click.echo(f"Draft:   {opened.draft.source.name}, with {format_size(opened.draft_bytes)} of device 0")
         click.echo(f"Figures are for each device, and leave {1 - USABLE:.0%} of its memory to the runtime.\n")
         _print_table([_COLUMNS, *(row for placement in placements.values() for row in _rows(placement, devices))])
         if rates:

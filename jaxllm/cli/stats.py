@@ -1,5 +1,6 @@
 """The table of `jaxllm generate --stats`: where each token's time went, and what it sent."""
 
+import functools
 import statistics
 import timeit
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from jaxllm.planning.capacity import shares
 from jaxllm.planning.footprint import Footprint
 from jaxllm.runner.network import Network
 
-Cost = tuple[float, float, float]  # of one token: the seconds of transfer, and the bytes sent and received
+Cost = tuple[float, float, float]  # of one call: the seconds of transfer, and the bytes sent and received
 
 _MEASURED = (
     "Transfer is the first device's time in exchanges, less the time that later stages computed. It includes waiting\n"
@@ -37,21 +38,29 @@ _ESTIMATED = (
 def warm_up(llm: LLM, prompt: str) -> None:
     """Compile what the prompt will need, so that no token's time includes it, and start to keep ledgers."""
     llm.generate(prompt, max_tokens=2, ignore_eos=True)
+    for width in (4, 16):  # of steps with drafts
+        llm.generate([0] * min(width, llm._engine.intake.max_context), max_tokens=1)
     llm._engine.between_steps(llm._engine.forget_prefixes).result()
     llm._runner.ledgers = []
 
 
 def token_table(llm: LLM, options: Options, chunks: Sequence[Chunk], moments: Sequence[float]) -> str:
     """`moments` are the start, and when each chunk came. Every process of the mesh must call it."""
-    network = llm._runner.network
+    network, steps = llm._runner.network, [step for _, step in llm._runner.ledgers]
     if estimated := network.links.name != "native" and network.mesh.size > 1:
-        first, later = (_estimate(llm, options, tokens) for tokens in (len(chunks[0].prompt_token_ids), 1))
-        costs = [first, *[later] * len(chunks)]
+        estimate = functools.cache(functools.partial(_estimate, llm, options))
+        calls = [estimate(len(step.tokens), len(step.rows)) if step else (0, 0, 0) for step in steps]
     else:
-        costs = _measured(llm) if network.mesh.size > 1 else [(0, 0, 0)] * len(chunks)
+        calls = _measured(llm) if network.mesh.size > 1 else []
+    # A call's cost goes to the first token that comes of it. Accepted drafts follow that token for nothing.
+    costs, prompt, token = np.zeros((len(chunks), 3)), len(chunks[0].prompt_token_ids), 0
+    for cost, step in zip(calls, steps, strict=False):
+        token = max(int(step.positions[0]) + 1 - prompt, 0) if step else token
+        if token < len(chunks):
+            costs[token] += cost
     rows = [
         (end - start, max(end - start - transfer, 0), min(transfer, end - start), sent, received)
-        for (start, end), (transfer, sent, received) in zip(pairwise(moments), costs, strict=False)
+        for (start, end), (transfer, sent, received) in zip(pairwise(moments), costs.clip(0), strict=False)
     ]
     titles = [title + "*" * estimated for title in ("compute", "transfer", "sent", "received")]
     lines = ["{:>8}{:>12}{:>10} ms{:>11} ms{:>11}{:>11}".format("token", "total ms", *titles)]
@@ -63,29 +72,26 @@ def token_table(llm: LLM, options: Options, chunks: Sequence[Chunk], moments: Se
 
 
 def _measured(llm: LLM) -> list[Cost]:
-    """From the ledgers that the devices kept of each call. A token's calls are those since the token before it."""
+    """Of each call, from the ledgers that the devices kept."""
     network, calls = llm._runner.network, llm._runner.ledgers
     own = [[np.asarray(shard.data)[0].tolist() for shard in ledgers.addressable_shards] for ledgers, _ in calls]
     everyone = all_hosts(network.mesh).gather(own)
-    costs, cost = [], np.zeros(3)
-    for (_, gives_token), *parts in zip(calls, *everyone, strict=False):
+    costs = []
+    for parts in zip(*everyone, strict=False):
         devices = np.array(sorted(tuple(ledger) for part in parts for ledger in part), LEDGER)
         first, *later = devices[:: network.plan.shape.tensor]
         waited = int(first["inside"]) - sum(int(stage["between"]) for stage in later)
-        cost += waited / 1e6, first["sent"], first["received"]
-        if gives_token:
-            costs.append((max(cost[0], 0), cost[1], cost[2]))
-            cost = np.zeros(3)
-    return costs or [(max(cost[0], 0), cost[1], cost[2])]  # with max_tokens=0, no call gives a token
+        costs.append((waited / 1e6, float(first["sent"]), float(first["received"])))
+    return costs
 
 
-def _estimate(llm: LLM, options: Options, tokens: int) -> Cost:
+def _estimate(llm: LLM, options: Options, tokens: int, rows: int) -> Cost:
     network = llm._runner.network
     plan, platform = network.plan, network.platform
     share = shares(llm.config, options, plan, platform)[0]
     logits = Footprint(llm.config, options, plan, platform == "cpu").logits() * (plan.shape.stages == 1)
-    once = logits + SAMPLE.itemsize * (plan.shape.size - 1) * (plan.shape.stages > 1 or not network.alike)
-    sent, received = ((size - logits) * tokens + once for size in (share.sent, share.received))
+    for_a_row = logits + SAMPLE.itemsize * (plan.shape.size - 1) * (plan.shape.stages > 1 or not network.alike)
+    sent, received = ((size - logits) * tokens + for_a_row * rows for size in (share.sent, share.received))
     return _transfer(network, tokens), sent, received
 
 

@@ -23,10 +23,9 @@ from jaxllm.mesh.net.channel import Channel
 from jaxllm.mesh.net.handshake import connect
 from jaxllm.mesh.net.survey import survey
 from jaxllm.runner.build import build_runner
-from jaxllm.runner.opening import open_model
+from jaxllm.runner.opening import OpenedModel, open_model
 from jaxllm.runner.probe import measure_pace
 from jaxllm.weights.locate import source_in
-from jaxllm.weights.source import Source
 
 _JOIN_SECONDS = 15  # all the processes are up before it starts, so only a broken network takes this long
 _PEER_SECONDS = 30  # JAX's patience. Ours is shorter, for two workers that both reach the leader but not each other
@@ -97,16 +96,18 @@ def _join(build: Build, token: str) -> None:
 
 def _build(worker: WorkerOptions, build: Build, call_leader: Callable[[], Channel]) -> Runner:
     options = Options(**build.options)
+    if build.index:  # only the first process drafts
+        options = replace(options, draft_model=None)
 
-    def locate() -> tuple[Source, str | None]:
+    def locate() -> OpenedModel:
         folders = {option: open_shared(option, shared, call_leader) for option, shared in build.shared.items()}
         source = source_in(folders.get("model") or open_pinned(options.model, options.revision, build.digest))
-        source.file("config.json")
-        if "adapter" not in folders:
-            return source, None
-        folders["adapter"].fetch(dict.fromkeys(build.shared["adapter"].files))
-        return source, str(folders["adapter"].root)
+        draft = source_in(folders["draft_model"]) if options.draft_model and "draft_model" in folders else None
+        if adapter := folders.get("adapter"):
+            adapter.fetch(dict.fromkeys(build.shared["adapter"].files))
+        own = replace(
+            options, adapter=str(adapter.root) if adapter else None, threads=worker.threads or options.threads
+        )
+        return open_model(own, source, draft)
 
-    source, adapter = all_hosts().together(locate)
-    options = replace(options, adapter=adapter, threads=worker.threads or options.threads)
-    return build_runner(open_model(options, source), True, build.devices, worker.memory)
+    return build_runner(all_hosts().together(locate), True, build.devices, worker.memory)

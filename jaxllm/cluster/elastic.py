@@ -11,6 +11,7 @@ import os
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
@@ -46,6 +47,7 @@ class ElasticPolicy:
         self.leader = Leader("worker {!r}")
         self._options, self._leading, self._serving = options, leading, serving
         self._digest: str | None = None
+        self._draft_bytes = 0
         self._engine: Engine | None = None
         self._respite_until = 0.0  # a mesh serves for as long as it took to form, so that pauses do not join up
 
@@ -57,6 +59,9 @@ class ElasticPolicy:
         check_context(options, self._config)
         if options.adapter:
             leader.shared["adapter"] = share_adapter(options.adapter)
+        if options.draft_model and os.path.isdir(os.path.expanduser(options.draft_model)):
+            leader.shared["draft_model"] = share(options.draft_model)
+        self._draft_bytes = opened.draft_bytes
         version = source.folder.root.name  # type: ignore[attr-defined]
         if os.path.isdir(os.path.expanduser(options.model)):
             leader.shared["model"] = share(options.model)
@@ -98,7 +103,7 @@ class ElasticPolicy:
                 settled = [member for member in self.leader.connected() if member.settled]
                 if not considered.issuperset(settled):
                     with contextlib.suppress(InvalidArgument):
-                        if assign(self._config, self._options, settled).cost < self._assignment.cost:
+                        if self._assign(settled).cost < self._assignment.cost:
                             mesh.lose(Loss("a worker has joined", crash=False))
                 considered = set(settled)
                 changed.wait_for(lambda: mesh.loss, _POLL_SECONDS)
@@ -142,6 +147,9 @@ class ElasticPolicy:
         )
         return mesh
 
+    def _assign(self, members: Sequence[Member]) -> Assignment:
+        return assign(self._config, self._options, members, self._draft_bytes)
+
     def _adopt(self, assignment: Assignment) -> None:
         self._assignment, seats = assignment, assignment.seats
         for seat in seats:
@@ -182,7 +190,7 @@ class ElasticPolicy:
                             log.info("the link between %r and %r has %s", member.name, other.name, link)
             before = self._assignment
             with contextlib.suppress(InvalidArgument):  # a worker has come back with less memory
-                after = assign(self._config, self._options, before.offered)
+                after = self._assign(before.offered)
                 if after.options != before.options and after.seating == before.seating:
                     self._adopt(after)
 
@@ -193,7 +201,7 @@ class ElasticPolicy:
             if (connected := self.leader.connected()) != considered:
                 for members in ([member for member in connected if member.trusted], connected):
                     try:
-                        return assign(self._config, self._options, members)
+                        return self._assign(members)
                     except InvalidArgument as error:
                         reason = str(error)
                 considered = connected

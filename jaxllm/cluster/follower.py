@@ -18,6 +18,7 @@ from jaxllm.cluster.messages import (
     Attach,
     Collect,
     Dismissed,
+    Draft,
     Heartbeat,
     Order,
     Ready,
@@ -85,18 +86,22 @@ def follow(
             log.error("the runner failed: %s", with_public_urls(f"{error}{trace}"))
             channel.send(failure(error))
             while True:  # until the leader closes the channel, which tells that it has read the report
-                channel.receive(Step, Collect)
+                channel.receive(Step, Collect, Draft)
 
 
 def _repeat_calls(runner: Runner, channel: Channel, timed: Callable[[float], None]) -> None:
     busy = 0.0
     while True:
         try:
-            message = channel.receive(Step, Collect)
+            message = channel.receive(Step, Collect, Draft)
         except BadMessage:
             raise
         except OSError:
             return
+        if isinstance(message, Draft):
+            check_step(channel, message.step)
+            channel.send(Result(runner.draft(message.step)))
+            continue
         began = time.perf_counter()
         if isinstance(message, Step):
             check_step(channel, message)

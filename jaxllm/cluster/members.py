@@ -125,28 +125,34 @@ class Assignment:
         return [(seat.member, seat.devices) for seat in self.seats]
 
 
-def assign(config: ModelConfig, options: Options, members: Sequence[Member]) -> Assignment:
-    """The best mesh of these workers, or InvalidArgument. `mesh` and `stage_layers` are preferences."""
+def assign(config: ModelConfig, options: Options, members: Sequence[Member], draft_bytes: int = 0) -> Assignment:
+    """The best mesh of these workers, or InvalidArgument. `mesh` and `stage_layers` are preferences.
+
+    Any of them may come to be the mesh's first, so each keeps room for the draft model.
+    """
     error = InvalidArgument("no worker is connected")
     # A mesh has devices of one platform, and any accelerator beats CPUs.
     for platform in sorted({member.hardware.platform for member in members}, key=lambda name: name == "cpu"):
         alike = [member for member in members if member.hardware.platform == platform]
         for layers in dict.fromkeys((options.stage_layers, None)):
             try:
-                return _assign(config, options, replace(options, stage_layers=layers), alike)
+                return _assign(config, options, replace(options, stage_layers=layers), alike, draft_bytes)
             except InvalidArgument as refusal:
                 error = refusal
     raise error
 
 
-def _assign(config: ModelConfig, wanted: Options, options: Options, members: Sequence[Member]) -> Assignment:
+def _assign(
+    config: ModelConfig, wanted: Options, options: Options, members: Sequence[Member], draft_bytes: int
+) -> Assignment:
     pace = max((member.hardware for member in members), key=lambda hardware: hardware.speed)
     fastest = pace.speed
     devices, owners = [], []
     for member in sorted(members, key=lambda member: member.name):  # the same workers get the same slices again
         hardware = member.hardware
         speed = 1.0 if hardware.speed >= SAME_SPEED * fastest else hardware.speed / fastest
-        devices += [Device(memory, member.name, hardware.platform, speed) for memory in hardware.memories]
+        memories = [max(memory - draft_bytes * (index == 0), 0) for index, memory in enumerate(hardware.memories)]
+        devices += [Device(memory, member.name, hardware.platform, speed) for memory in memories]
         owners += [member] * len(hardware.memories)
     placement = choose_mesh(config, options, devices, spares=True)
     cost = (devices[0].platform == "cpu", str(placement.shape) != wanted.mesh, options != wanted, *placement.rank)

@@ -1,13 +1,13 @@
 """What a leader and its members tell each other. The first message on a channel says which kind of channel it is.
 
 control   Offer, then Heartbeat and Order in turn; Signalled from the member, or Dismissed from the leader
-steps     Attach, (FreePort, Build, (Surveyed, Build,)) Ready, then Step, Collect and Result; Failed at any point
+steps     Attach, (FreePort, Build, (Surveyed, Build,)) Ready, then Step, Collect, Draft and Result; or Failed
 file      Read, then Results, or Failed
 
 A field's annotation holds the values that its reader can act on, and a channel refuses any other.
 """
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -144,7 +144,8 @@ class Ready(Message, frozen=True):
     description: Description
 
     def __post_init__(self) -> None:
-        if not all(0 < limit < 2**31 for limit in astuple(self.limits)):
+        sizes = astuple(replace(self.limits, draft_context=self.limits.draft_context + 1))
+        if not all(0 < size < 2**31 for size in sizes):
             raise ValueError(f"no runner has {self.limits}")
 
 
@@ -152,6 +153,12 @@ class Collect(Message, frozen=True):
     """To every runner: what the devices do depends on the order of `submit` and `collect`, so both are repeated."""
 
     reply: bool  # every process gets the same result, so only one sends it back
+
+
+class Draft(Message, frozen=True):
+    """To the first runner alone, which answers at once."""
+
+    step: Step
 
 
 class Result(Message, frozen=True):

@@ -22,7 +22,7 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.cluster.members import Member
-from jaxllm.cluster.messages import Collect, Failed, FreePort, Ready, Result, Surveyed, check_result
+from jaxllm.cluster.messages import Collect, Draft, Failed, FreePort, Ready, Result, Surveyed, check_result
 from jaxllm.engine.engine import MeshLost
 from jaxllm.engine.step import Description, Limits, Runner, Step
 from jaxllm.mesh.net.channel import BadMessage, Channel, encode
@@ -113,19 +113,15 @@ class RemoteRunner:
     def collect(self) -> np.ndarray:
         for index in self._channels:
             self.send(index, _COLLECT if index else _COLLECT_AND_REPLY)
-        if self._local:
-            array = self.locally(self._local.collect)
-        elif news := self._next(Result, self._step_timeout):
-            index, array = news[0], news[1].array
-            try:
-                check_result(self._channels[index], self._in_flight[0], array)
-            except BadMessage as error:
-                raise self._abandon(_broke_protocol(self.members[index], error)) from None
-        else:
-            reason = f"the runners gave no result within --step-timeout, which is {self._step_timeout:g} s"
-            raise self._abandon(Loss(reason))
+        array = self.locally(self._local.collect) if self._local else self._result_of(self._in_flight[0])
         self._in_flight.popleft()
         return array
+
+    def draft(self, step: Step) -> np.ndarray:
+        if self._local:
+            return self.locally(self._local.draft, step)
+        self.send(0, Draft(step))
+        return self._result_of(step)
 
     def close(self) -> None:
         """A local runner is left open: its process is about to exit, and a step in flight may never end."""
@@ -161,6 +157,17 @@ class RemoteRunner:
                 channel.close()
         self._heard.put((0, None))  # wakes whoever waits
         self.ended.set_result(loss)
+
+    def _result_of(self, step: Step) -> np.ndarray:
+        if not (news := self._next(Result, self._step_timeout)):
+            reason = f"the runners gave no result within --step-timeout, which is {self._step_timeout:g} s"
+            raise self._abandon(Loss(reason))
+        index, array = news[0], news[1].array
+        try:
+            check_result(self._channels[index], step, array)
+        except BadMessage as error:
+            raise self._abandon(_broke_protocol(self.members[index], error)) from None
+        return array
 
     def _next(self, kind: type[T], timeout: float | None) -> tuple[int, T] | None:
         """The next message with its process, or None if the time ran out."""

@@ -1,5 +1,6 @@
 """A request's penalties and biases, as the table that the sampler applies to its logits."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 
@@ -34,6 +35,16 @@ class Adjustments:
     def generated(self, token: int) -> None:
         if self.follow_output:
             self._count(token, 1)
+
+    def after(self, draft: Sequence[int]) -> "Adjustments":
+        """As they would be once these tokens were generated. Call `size` first."""
+        if not self.follow_output or not draft:
+            return self
+        twin = copy.copy(self)
+        twin._counts = self._counts.copy()
+        for token in draft:
+            twin.generated(token)
+        return twin
 
     def table(self, row: int) -> np.ndarray:
         options, counts, biased = self._sampling, self._counts, len(self._biases)

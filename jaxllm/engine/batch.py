@@ -41,9 +41,12 @@ class MicroBatch:
         sequences = 1 if self.kind.output in (Output.GRADIENT, Output.COMPILED) else self.limits.max_running
         return self.limits.max_step_tokens - self.lengths["tokens"] if len(self.pieces) < sequences else 0
 
-    def add(self, request: "Request", stop: int, **entries: Any) -> None:
-        """Add the request's positions up to `stop`, with their entries of the Step's arrays: `tokens` at least."""
-        start, count = request.scheduled, len(entries["tokens"])
+    def add(self, request: "Request", stop: int, start: int | None = None, **entries: Any) -> None:
+        """Add the request's positions up to `stop`, with their entries of the Step's arrays: `tokens` at least.
+
+        By default they start after those that are scheduled.
+        """
+        start, count = request.scheduled if start is None else start, len(entries["tokens"])
         entries["starts"] = [self.lengths["tokens"] + count]
         entries["positions"] = range(start, stop) if request.uses_pages else [0] * count
         entries["page_tables"] = [request.pages[: pages_for(stop)]]

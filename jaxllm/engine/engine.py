@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable, as_jaxllm_error
 from jaxllm.engine.batch import MicroBatch
+from jaxllm.engine.drafts.speculator import Plan, Speculator
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.scheduler import Scheduler
@@ -58,11 +59,13 @@ class Engine:
         prefix_cache: bool = True,
         max_queue: int | None = None,
         queue_timeout: float | None = None,
+        speculate: bool = True,
     ) -> None:
         self.runner = runner
         self.intake = intake
         self.stopped: Future[JaxllmError] = Future()  # resolves to the error that requests get from then on
-        self._scheduler = Scheduler(runner.limits, prefix_cache)
+        self._speculate = speculate
+        self._scheduler = Scheduler(runner.limits, prefix_cache, self._speculator(runner))
         self._max_queue, self._queue_timeout = max_queue, queue_timeout
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._in_flight: deque[MicroBatch] = deque()
@@ -193,6 +196,8 @@ class Engine:
         if not self._in_flight:
             return False
         result = self.runner.collect()
+        if self._scheduler.speculator:
+            self._scheduler.speculator.collected([*self._in_flight][: self.runner.limits.stages])
         batch = self._in_flight.popleft()
         self._scheduler.complete(batch, result)
         for piece in batch.pieces:
@@ -224,7 +229,13 @@ class Engine:
         for pinned in [pinned for pinned in self._scheduler.sessions if pinned.pages]:
             self._unpin(pinned, Aborted("the mesh changed, and this session lost its KV cache; open a new session"))
         self._in_flight.clear()
-        self._scheduler.restart(runner.limits)
+        self._scheduler.restart(runner.limits, self._speculator(runner))
+
+    def _speculator(self, runner: Runner) -> Speculator | None:
+        return Speculator(runner, self._decide) if self._speculate else None
+
+    def _decide(self, plan: Callable[[], Plan]) -> Plan:
+        return plan()
 
     def _run(self) -> None:
         try:

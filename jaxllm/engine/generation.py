@@ -3,8 +3,9 @@
 import math
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from jaxllm.engine.request import Request, not_finite
 from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.text.stream import TextStream
+
+MAX_DRAFT = 15  # tokens, which with the one before them fill a compiled step of 16
 
 
 class Generation(Request):
@@ -54,9 +57,11 @@ class Generation(Request):
         self._scores_prompt = sampling.echo and sampling.logprobs is not None
         self._first_scored = unscored
         self._prompt_scores: list[tuple[float, dict[int, float]]] = []
-        self._adjustments = Adjustments(sampling, bias_table(sampling) if biases is None else biases, prompt)
+        self.adjustments = Adjustments(sampling, bias_table(sampling) if biases is None else biases, prompt)
         self._awaited_row = 0  # of the last step that samples for it
         self._first_token: float | None = None
+        self.draft: list[int] = []  # that its last step checks
+        self._drafted = self._accepted = 0
 
     @property
     def _unscored(self) -> range:
@@ -89,7 +94,7 @@ class Generation(Request):
         of one token that is only echoed: it runs, because a request ends only by receiving a result.
         """
         known = len(self.tokens)
-        if runs_ahead and self.scheduled == known and not self._adjustments.follow_output:
+        if runs_ahead and self.scheduled == known and not self.adjustments.follow_output:
             known += 1
         return min(known, max(self.max_length - 1, 1))
 
@@ -98,13 +103,13 @@ class Generation(Request):
 
         A position needs them to score the prompt's next token, or, if it is the last known one, to sample.
         """
-        start, unscored, lengths = self.scheduled, self._unscored, batch.lengths
+        start, unscored, lengths, self.draft = self.scheduled, self._unscored, batch.lengths, []
         free_rows = batch.limits.max_rows - lengths["rows"]
         if unscored:
             stop = min(stop, max(start, unscored.start) + free_rows)
         elif not free_rows:
             return
-        adjusted = self._adjustments.size() if self._samples_at(stop) else 0
+        adjusted = self.adjustments.size() if self._samples_at(stop) else 0
         if stop == start or lengths["adjustments"] + adjusted > batch.limits.max_adjustments:
             return
         tokens = self.tokens[start:stop] or [-1 - self._awaited_row]
@@ -116,13 +121,46 @@ class Generation(Request):
             self._awaited_row = lengths["rows"] + len(rows)
             rows.append((offset + stop - 1, *self._settings, -1))
             ends.append(lengths["adjustments"] + adjusted)
-        adjustments = self._adjustments.table(self._awaited_row) if adjusted else ()
+        adjustments = self.adjustments.table(self._awaited_row) if adjusted else ()
         batch.add(self, stop, tokens=tokens, rows=rows, adjustments=adjustments, adjustment_starts=ends)
+
+    def draft_room(self, adjustments: int) -> int:
+        """The longest draft that fits its answer, its pages and so many more adjustments. The first token has none."""
+        known = self.scheduled + 1
+        room = min(self.max_length - 1, len(self.pages) * PAGE_SIZE) - known if known > self.prompt_length else 0
+        most = self.adjustments.size() + MAX_DRAFT * self.adjustments.follow_output  # for one row
+        return min(room, adjustments // most) if most else room
+
+    def add_with_draft(self, batch: MicroBatch, draft: list[int]) -> None:
+        """Add its last token and a draft, and sample after each of them."""
+        self._add_guess(batch, self.scheduled, draft, range(len(draft) + 1), self._settings)
+        self.draft = draft
+
+    def ask_for_draft(self, batch: MicroBatch, start: int, draft: list[int]) -> None:
+        """For the draft model: add its tokens from `start` and the draft so far, and sample one, with a logprob."""
+        self._add_guess(batch, start, draft, [len(draft)], (*self._settings[:-1], 0))
+
+    def _add_guess(
+        self, batch: MicroBatch, start: int, draft: list[int], counts: Sequence[int], settings: tuple
+    ) -> None:
+        """There is a row after each of these `counts` of drafted tokens, whose penalties take those as generated."""
+        lengths = batch.lengths
+        last = lengths["tokens"] + len(self.tokens) - 1 - start  # the place of its last token in the step
+        rows = [(last + count, *settings, -1) for count in counts]
+        ends, adjustments = [lengths["adjustments"]] * len(rows), np.zeros(0)
+        if self.adjustments.size() or self.adjustments.follow_output:
+            tables = [self.adjustments.after(draft[:n]).table(row) for row, n in enumerate(counts, lengths["rows"])]
+            ends, adjustments = [*accumulate(map(len, tables), initial=ends[0])][1:], np.concatenate(tables)
+        entries = {"rows": rows, "adjustments": adjustments, "adjustment_starts": ends}
+        tokens = self.tokens[start:] + draft[max(start - len(self.tokens), 0) :]
+        batch.add(self, start + len(tokens), start, tokens=tokens, **entries)
 
     def _samples_at(self, stop: int) -> bool:
         return len(self.tokens) <= stop < self.max_length
 
     def receive(self, start: int, stop: int, output: np.ndarray) -> None:
+        if self.draft:
+            return self._verify(output)
         sampled = self._samples_at(stop)
         for row, logprob in enumerate(output["logprob"].tolist(), stop - len(output)):
             if math.isnan(logprob):
@@ -132,6 +170,23 @@ class Generation(Request):
             self._append(output[-1])
         elif self.max_length == self.prompt_length and stop >= self.max_length - 1:
             self._emit(self._text.finish() if self._text and self.sampling.echo else "", [], [], "length")
+
+    def _verify(self, samples: np.ndarray) -> None:
+        """Take samples up to the first that is not the drafted token. The rest followed a wrong one, and mean nothing.
+
+        The keys and values of the rejected tokens stay in its pages, past its end, until later steps overwrite them.
+        """
+        draft, self.draft = self.draft, []
+        self._drafted += len(draft)
+        for sample, drafted in zip(samples, [*draft, None], strict=True):
+            if math.isnan(sample["logprob"]):
+                raise not_finite("logits", len(self.tokens) - 1)
+            accepted = int(sample["token"]) == drafted
+            self._accepted += accepted
+            self._append(sample)
+            if self.done or not accepted:
+                break
+        self.scheduled = len(self.tokens) - 1
 
     def _score(self, sample: np.void) -> tuple[float, dict[int, float]]:
         count = self._logprobs
@@ -143,7 +198,7 @@ class Generation(Request):
         if len(self.tokens) == self.prompt_length:
             self.tokens = self.tokens.copy()
         self.tokens.append(token)
-        self._adjustments.generated(token)
+        self.adjustments.generated(token)
         reason = "stop" if token in self.end_tokens else None
         text = self._text.push(token) if self._text and not reason else ""
         if not reason and len(self.tokens) == self.max_length:
@@ -169,7 +224,8 @@ class Generation(Request):
                 )
         if reason:
             self.done = True
-            usage = Usage(self.prompt_length, self.cached_tokens, len(self.tokens) - self.prompt_length)
+            generated = len(self.tokens) - self.prompt_length
+            usage = Usage(self.prompt_length, self.cached_tokens, generated, self._drafted, self._accepted)
             timing = Timing(*(moment - self.arrived for moment in (self.started or now, self._first_token, now)))
             chunk = replace(chunk, usage=usage, timing=timing)
         self.sink(chunk)

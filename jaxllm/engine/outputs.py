@@ -9,6 +9,9 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # the part of the prompt that came from the prefix cache
     completion_tokens: int
+    # Speculation. Like timing, these differ from run to run.
+    draft_tokens: int = field(default=0, compare=False)  # guesses that the model checked
+    accepted_tokens: int = field(default=0, compare=False)  # those that were right, and are part of the completion
 
 
 @dataclass(frozen=True)

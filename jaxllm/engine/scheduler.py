@@ -1,11 +1,13 @@
 """Decides what each step computes: continuous batching, chunked prefill, prefix reuse and preemption."""
 
 import time
+from itertools import zip_longest
 
 import numpy as np
 
 from jaxllm.engine.batch import MicroBatch
-from jaxllm.engine.generation import Generation
+from jaxllm.engine.drafts.speculator import Plan, Speculator
+from jaxllm.engine.generation import MAX_DRAFT, Generation
 from jaxllm.engine.pages import PagePool, pages_for
 from jaxllm.engine.queue import Queue
 from jaxllm.engine.request import Pinned, Request
@@ -22,8 +24,8 @@ class Scheduler:
     that raises is put in `failed`, for the engine to end before the next step.
     """
 
-    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, prefix_cache: bool, speculator: Speculator | None) -> None:
+        self.limits, self.speculator = limits, speculator
         self.pool = PagePool(limits.pages)
         self.waiting = Queue()
         self.running: list[Request] = []  # in the order that they started
@@ -69,11 +71,11 @@ class Scheduler:
         self.pool.release(pinned.pages)
         pinned.pages.clear()
 
-    def restart(self, limits: Limits) -> None:
+    def restart(self, limits: Limits, speculator: Speculator | None) -> None:
         """Start over with an empty pool: steps in flight are void, and running requests will be recomputed."""
         for request in reversed(self.running):
             self._requeue(request)
-        self.limits, self.pool, self.running = limits, PagePool(limits.pages), []
+        self.limits, self.speculator, self.pool, self.running = limits, speculator, PagePool(limits.pages), []
 
     def schedule(self) -> MicroBatch | None:
         """The next step, or None if nothing can run until one is collected.
@@ -87,7 +89,7 @@ class Scheduler:
             while self.set_aside:
                 self.waiting.add_first(self.set_aside.pop())
         ready = self._reserve() or self._admit() or self._skip_idle_lanes()
-        if not ready:
+        if not ready or self._lane_checks_drafts():
             return None
         lane = self._turn % self.limits.stages
         if suspect := next((request for request in ready if request in self.suspects.alone), None):
@@ -124,15 +126,26 @@ class Scheduler:
             request = piece.request
             request.steps_in_flight -= 1
             try:
-                if isinstance(request, Generation) and not request.done:
-                    self._remember(request, piece.stop // PAGE_SIZE)
                 if not request.done:
                     request.receive(piece.start, piece.stop, result[piece.output])
+                    if isinstance(request, Generation):  # whose rejected drafts lie from its last token on
+                        self._remember(request, min(piece.stop, len(request.tokens) - 1) // PAGE_SIZE)
             except Exception as error:
                 self.failed[request] = error
                 self.pool.forget_pages(request.pages)  # they may be the cause
             if request.done:
                 self.remove(request)
+
+    def _lane_checks_drafts(self) -> bool:
+        """Such requests cannot run ahead. The rest wait with them, or two steps would do the work of one."""
+        previous = self._turn - self.limits.stages
+        return any(
+            request.last_step == previous
+            and request.steps_in_flight
+            and isinstance(request, Generation)
+            and request.draft
+            for request in self.running
+        )
 
     def _skip_idle_lanes(self) -> list[Request]:
         """With fewer requests than stages, move on to the lane of the oldest in flight, and see what can run ahead."""
@@ -145,20 +158,35 @@ class Scheduler:
     def _fill(self, batch: MicroBatch, ready: list[Request]) -> None:
         """Decoding requests go first, with a token each, so that a long prompt never stalls a stream.
 
-        The room that is left goes to prompts: those already begun, then waiting ones, which start here. On a pipeline
-        a step takes only its share of the requests, which leaves a micro-batch for each other stage.
+        The room that is left goes to prompts: those already begun, then waiting ones, which start here. If there are
+        none, it goes to drafts. On a pipeline a step takes only its share of the requests, which leaves a micro-batch
+        for each other stage.
         """
         decoding = sorted((r for r in ready if self._left(r) == 1), key=lambda request: request.last_step)
-        prefilling = [request for request in ready if self._left(request) > 1]
-        for request in decoding[: -(-len(self.running) // self.limits.stages)]:
-            self._give(batch, request)
+        decoding = decoding[: -(-len(self.running) // self.limits.stages)]
+        prefilling = [request for request in ready if self._left(request) > 1] or self._admit()
+        if (drafts := [] if prefilling else self._drafts(decoding)) is None:
+            return
+        for request, draft in zip_longest(decoding, drafts):
+            self._give(batch, request, draft=draft)
         most = max(-(-(len(self.running) + len(self.waiting)) // self.limits.stages), len(batch.pieces) + 1)
         while batch.room and len(batch.pieces) < most and (prefilling := prefilling or self._admit()):
             request = prefilling.pop(0)
             if request.kind == batch.kind and request not in self.suspects.alone:
                 self._give(batch, request, others=bool(prefilling or self.waiting))
 
-    def _give(self, batch: MicroBatch, request: Request, others: bool = False) -> None:
+    def _drafts(self, decoding: list[Request]) -> Plan:
+        """A draft gets a page of its own only if that leaves one for each running request."""
+        generations = [request for request in decoding if isinstance(request, Generation)]
+        if not self.speculator or not generations or not self.speculator.has_ideas(generations):
+            return []
+        for request in generations:
+            wanted = pages_for(min(request.scheduled + 1 + MAX_DRAFT, request.max_length - 1))
+            if wanted > len(request.pages) and self.pool.free > len(self.running):
+                request.pages += self.pool.claim(1) or ()
+        return self.speculator.plan(generations, len(self.running))
+
+    def _give(self, batch: MicroBatch, request: Request, others: bool = False, draft: list[int] | None = None) -> None:
         """Give a request the room that it can use. A long prompt leaves a quarter to any `others` behind it.
 
         Stages idle while a prompt's first piece goes in and its last comes out, so a lone prompt is cut smaller.
@@ -169,7 +197,9 @@ class Scheduler:
         if not others and self.limits.stages > 1 and isinstance(request, Generation):
             room = min(room, max(len(request.tokens) // (PIECES_PER_STAGE * self.limits.stages), -(-most // 4)))
         try:
-            if room and left:
+            if draft and isinstance(request, Generation):
+                request.add_with_draft(batch, draft)
+            elif room and left:
                 request.add_to(batch, request.scheduled + min(left, room))
         except Exception as error:
             self.failed[request] = error

@@ -110,6 +110,7 @@ class Limits:
     max_running: int
     max_step_tokens: int
     stages: int = 1
+    draft_context: int = 0  # the positions that its draft model takes; 0 without one
 
     @property
     def depth(self) -> int:
@@ -146,5 +147,8 @@ class Runner(Protocol):
 
     def collect(self) -> np.ndarray:
         """Wait for the oldest uncollected step, and return what its `output` names."""
+
+    def draft(self, step: Step) -> np.ndarray:
+        """Run a step on the draft model at once, and return its samples. Only the mesh's first process takes part."""
 
     def close(self) -> None: ...

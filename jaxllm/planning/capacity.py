@@ -177,6 +177,12 @@ def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str
     return parts
 
 
+def draft_bytes(config: ModelConfig, options: Options, large: Options) -> int:
+    """A draft model's weights, and its part of the KV cache that the `large` model's options ask for."""
+    share = shares(config, options, plan_model(config, MeshShape(1, 1)), "cpu")[0]
+    return math.ceil((share.weights + share.kv_per_token * _needed_tokens(large)) / USABLE)
+
+
 def _stages(used: list[Device], shape: MeshShape) -> list[list[Device]]:
     return [used[first : first + shape.tensor] for first in range(0, shape.size, shape.tensor)]
 

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm.base.mesh_shape import MeshShape
+from jaxllm.base.mesh_shape import AXES, MeshShape
 from jaxllm.base.options import Options
 from jaxllm.engine.step import PAGE_SIZE, Description
 from jaxllm.kernels.formats import FORMATS
@@ -22,14 +23,17 @@ from jaxllm.mesh.select import select_links
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
 from jaxllm.runner.compile_cache import enable_compile_cache, replace_damaged_entries
 from jaxllm.runner.device import DeviceRunner
+from jaxllm.runner.draft import DraftRunner
 from jaxllm.runner.facts import model_facts
 from jaxllm.runner.network import Network
-from jaxllm.runner.opening import OpenedModel, open_tensors
+from jaxllm.runner.opening import OpenedModel, about_the_draft, open_tensors
 from jaxllm.runner.placing import place_model
 from jaxllm.weights.formats import plan_formats
 from jaxllm.weights.load import Loader, local_formats
 from jaxllm.weights.params import Params
 from jaxllm.weights.tensors import Tensors
+
+Loaded = tuple[Network, Params]
 
 
 def build_runner(
@@ -53,19 +57,28 @@ def build_runner(
     replace_damaged_entries()
     options, mesh = place_model(opened, tensors, hosts, per_process)
     network, params = load_network(options, tensors, mesh, hosts)
+    draft = hosts.together(lambda: _load_draft(opened, mesh) if hosts.index == 0 else None)
+    draft_context = hosts.gather(draft[0].model.config.max_position_embeddings if draft else 0)[0]
     shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
     scratch = 0 if platform == "cpu" else scratch_bytes(replace(options, kernels=kernels), config, network.plan)
-    room = min(hosts.gather(_kv_room(network, params, memory, scratch)))
+    room = min(hosts.gather(_kv_room(network, params, draft, memory, scratch)))
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving)
+    limits = replace(limits, draft_context=min(draft_context, limits.max_context))
     description = Description(str(shape), kernels, platform, options.quantize)
     network.links.connect()
-    runner = hosts.together(lambda: DeviceRunner(network, params, limits, description))
-    if serving:
-        hosts.together(runner.compile_all)
-    return runner
+
+    def start() -> DeviceRunner:
+        small = DeviceRunner(*draft, replace(limits, stages=1), description) if draft else None
+        drafter = DraftRunner(small, small.network.model.config, config) if small else None
+        runner = DeviceRunner(network, params, limits, description, drafter)
+        for each in filter(None, (runner, small) if serving else ()):
+            each.compile_all()
+        return runner
+
+    return hosts.together(start)
 
 
-def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -> tuple[Network, Params]:
+def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -> Loaded:
     """The hosts settle on kernels and formats first, so a difference shows before any of them reads a weight."""
     model, platform = tensors.model, mesh.devices.flat[0].platform
     plan = plan_shards(model.dimensions(), MeshShape(*mesh.devices.shape), options.stage_layers)
@@ -87,13 +100,26 @@ def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -
     return network, hosts.together(loader.load)
 
 
-def _kv_room(network: Network, params: Params, memory: int | None, scratch: int) -> int:
+def _load_draft(opened: OpenedModel, mesh: Mesh) -> Loaded | None:
+    if not opened.draft:
+        return None
+    with about_the_draft():
+        alone = Mesh(np.array([mesh.local_devices[:1]]), AXES)
+        return load_network(opened.draft.options, open_tensors(opened.draft), alone, Hosts())
+
+
+def _kv_room(network: Network, params: Params, draft: Loaded | None, memory: int | None, scratch: int) -> int:
     """How many tokens of KV cache would fill the free memory of this process's devices."""
-    page, free = network.cache(1), max(free_memory(network.mesh) - scratch, 0)
+    free = max(free_memory(network.mesh) - scratch, 0)
     if memory is not None:
         # The layer slots that a short stage leaves empty take no memory on a CPU.
         stage = np.argwhere(network.mesh.devices == network.mesh.local_devices[0])[0, 0]
         used = len(network.plan.layers[stage]) / network.plan.slots if network.platform == "cpu" else 1
-        weights = used * sum(array.addressable_data(0).nbytes for array in jax.tree.leaves(params))
+        weights = used * _bytes(params) + (_bytes(draft[1]) if draft else 0)
         free = min(free, max(int(memory / len(network.mesh.local_devices) - weights), 0))
-    return free // (math.prod(page.sharding.shard_shape(page.shape)) * page.dtype.itemsize) * PAGE_SIZE
+    return free // (_bytes(network.cache(1)) + (_bytes(draft[0].cache(1)) if draft else 0)) * PAGE_SIZE
+
+
+def _bytes(arrays: Any) -> int:
+    """On one device."""
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))

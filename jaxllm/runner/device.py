@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxllm.base.progress import progress
 from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
+from jaxllm.runner.draft import DraftRunner
 from jaxllm.runner.gradient import trace_backward
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, as_columns, buckets
@@ -27,16 +28,24 @@ Shape = Bucket | int | None  # of a program: a step's, a backward pass over so m
 class DeviceRunner:
     """What it launches depends only on the order of `submit` and `collect`, so several processes stay in step."""
 
-    def __init__(self, network: Network, params: Params, limits: Limits, description: Description) -> None:
+    def __init__(
+        self,
+        network: Network,
+        params: Params,
+        limits: Limits,
+        description: Description,
+        draft: DraftRunner | None = None,
+    ) -> None:
         self.network, self.params, self.limits, self.description = network, params, limits, description
+        self._draft = draft
         self._buckets = buckets(limits, network.width)
         self._programs: dict[Shape, Callable] = {}
         self._blank_inputs: dict[Bucket, Inputs] = {}
         with jax.set_mesh(network.mesh):  # in place of any that the user's script has set
             self._state = _zeros(abstract_state(network, limits))
         self._stages: list[Step | None] = [None] * limits.stages  # what each will work on at the next tick
-        # While this is a list, each call adds its ledgers, and whether a token came of it.
-        self.ledgers: list[tuple[jax.Array, bool]] | None = None
+        # While this is a list, each call adds its ledgers, and the step that it finished.
+        self.ledgers: list[tuple[jax.Array, Step | None]] | None = None
         self._finished: deque[tuple[Step, jax.Array | np.ndarray]] = deque()
         self._compiler = ThreadPoolExecutor(1, "jaxllm-compiler")
         self._compiling: dict[int, Future[None]] = {}  # backward passes, by their tokens
@@ -56,6 +65,10 @@ class DeviceRunner:
         with self.network.links.naming_losses():
             return self._collect()
 
+    def draft(self, step: Step) -> np.ndarray:
+        assert self._draft
+        return self._draft(step)
+
     def yield_to_xla(self) -> None:
         """Every process calls it before a program that uses XLA's own collectives, whatever the links."""
         self._settle()
@@ -67,6 +80,8 @@ class DeviceRunner:
             with contextlib.suppress(jax.errors.JaxRuntimeError, RuntimeError, ValueError):
                 self._settle()
         self.network.links.close()
+        if self._draft:
+            self._draft.runner.close()
         self._finished.clear()
         self._programs.clear()
         self._blank_inputs.clear()
@@ -146,7 +161,7 @@ class DeviceRunner:
         self._state, samples, hidden, ledgers = program(self.params, self._state, inputs)
         self._stages = [None] * ticks + steps[:-ticks]
         if self.ledgers is not None:
-            self.ledgers.append((ledgers, finishing is not None and len(finishing.rows) > 0))
+            self.ledgers.append((ledgers, finishing))
         if finishing is not None:
             result = samples if finishing.output == Output.SAMPLES else hidden
             result = result.addressable_data(0)  # all devices have the same, and one's copy is quicker to fetch

@@ -24,7 +24,7 @@ from jaxllm.weights.tensors import SavedTensors, Tensors, bands
 
 MAX_COMPARED = 1 << 26  # weights
 
-_LOCAL = {"model", "revision", "tokenizer", "chat_template", "adapter", "threads"}
+_LOCAL = {"model", "revision", "tokenizer", "chat_template", "adapter", "draft_model", "threads"}
 
 
 def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:

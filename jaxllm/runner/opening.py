@@ -1,5 +1,7 @@
 """From options to a model's files, config and tokenizer. Nothing here starts JAX's devices."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from jaxllm.base.errors import InvalidArgument
@@ -7,6 +9,7 @@ from jaxllm.base.options import Options
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.generation_defaults import warn_of_generation_defaults
 from jaxllm.models.hf_config import read_config
+from jaxllm.planning.capacity import draft_bytes
 from jaxllm.text.adapter_tokenizer import load_adapted_tokenizer
 from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
 from jaxllm.weights.adapter import AdaptedTensors
@@ -21,10 +24,16 @@ class OpenedModel:
     options: Options  # whose `quantize` is settled: a quantized checkpoint brings its own
     source: Source
     config: ModelConfig
+    draft: "OpenedModel | None" = None
+
+    @property
+    def draft_bytes(self) -> int:
+        """What its draft model takes of the mesh's first device."""
+        return draft_bytes(self.draft.config, self.draft.options, self.options) if self.draft else 0
 
 
-def open_model(options: Options, source: Source | None = None) -> OpenedModel:
-    """`source` stands in for `options.model`, where the files are reached in another way."""
+def open_model(options: Options, source: Source | None = None, draft_source: Source | None = None) -> OpenedModel:
+    """The sources stand in for `options.model` and `draft_model`, where the files are reached in another way."""
     source = source or open_source(options.model, options.revision)
     if options.quantize and source.quantize not in (None, options.quantize):
         raise InvalidArgument(
@@ -33,7 +42,24 @@ def open_model(options: Options, source: Source | None = None) -> OpenedModel:
         )
     config = read_config(source.file)
     warn_of_generation_defaults(source.file)
-    return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, config)
+    draft = _open_draft(options, options.draft_model, draft_source) if options.draft_model else None
+    return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, config, draft)
+
+
+def _open_draft(options: Options, name: str, source: Source | None) -> OpenedModel:
+    """A guess need not be exact, so the draft model is held as int8 unless it was converted to something smaller."""
+    with about_the_draft():
+        source = source or open_source(name)
+        own = Options(name, quantize=source.quantize or "int8", kernels=options.kernels, threads=options.threads)
+        return OpenedModel(own, source, read_config(source.file))
+
+
+@contextmanager
+def about_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        raise InvalidArgument(f"cannot use draft_model: {error}", param="draft_model") from None
 
 
 def open_tensors(opened: OpenedModel) -> Tensors:
@@ -43,6 +69,24 @@ def open_tensors(opened: OpenedModel) -> Tensors:
 
 
 def open_tokenizer(opened: OpenedModel) -> Tokenizer | None:
+    """A draft model must have the same. Where either has none, only the sizes of the vocabularies can be compared."""
+    tokenizer = _own_tokenizer(opened)
+    if draft := opened.draft:
+        with about_the_draft():
+            if tokenizer and (other := _own_tokenizer(draft)):
+                difference = other.difference(tokenizer)
+            else:
+                sizes = draft.config.vocab_size, opened.config.vocab_size
+                difference = "it has {} tokens, not {}".format(*sizes) if sizes[0] != sizes[1] else None
+            if difference:
+                raise InvalidArgument(
+                    f"the tokenizer of {draft.source.name} is not that of {opened.source.name}: {difference}; "
+                    "choose a small model of the same family"
+                )
+    return tokenizer
+
+
+def _own_tokenizer(opened: OpenedModel) -> Tokenizer | None:
     options = opened.options
     if options.tokenizer is None and options.adapter:
         return load_adapted_tokenizer(opened.source.file, open_adapter(options.adapter).file, options.chat_template)

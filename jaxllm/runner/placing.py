@@ -39,6 +39,7 @@ def place_model(
             sizes = [host_memory() // count] * count
         else:
             sizes = [free_memory(Mesh(np.array([device]), ("device",))) for device in local]
+        sizes[0] = max(sizes[0] - opened.draft_bytes * (hosts.index == 0), 0)
         devices = [Device(size, host, platform) for host, own in enumerate(hosts.gather(sizes)) for size in own]
         placement = choose_mesh(config, options, devices)
         weighed = platform == "cpu" and hosts.count > 1 and options.links != "xla" and not options.stage_layers

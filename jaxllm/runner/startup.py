@@ -42,6 +42,6 @@ def load_model(options: Options, serving: bool) -> tuple[Runner, Intake]:
 
 
 def make_engine(options: Options, runner: Runner, intake: Intake, serving: Serving) -> Engine:
-    engine = Engine(runner, intake, options.prefix_cache, serving.max_queue, serving.queue_timeout)
+    engine = Engine(runner, intake, options.prefix_cache, serving.max_queue, serving.queue_timeout, options.speculate)
     engine.start()
     return engine

@@ -23,6 +23,12 @@ _LOAD = {
     "prompt_tokens": (CounterMetricFamily, "prompt_tokens", "Tokens in the prompts that have started."),
     "cached_tokens": (CounterMetricFamily, "cached_tokens", "Prompt tokens that came from the prefix cache."),
 }
+# By field of a Usage.
+_USAGE = {
+    "completion_tokens": "Tokens in finished completions.",
+    "draft_tokens": "Guessed tokens that the model checked for them.",
+    "accepted_tokens": "Guessed tokens that were right.",
+}
 # By field of a Worker message.
 _WORKER = {
     "layer_count": ("layers", "Layers that a worker holds."),
@@ -40,7 +46,7 @@ class Metrics(Collector):
         registry.register(self)
         ProcessCollector(registry=registry)
         self._requests = Counter("jaxllm_requests", "Requests that ended.", ["method", "outcome"], registry=registry)
-        self._tokens = Counter("jaxllm_completion_tokens", "Tokens in finished completions.", registry=registry)
+        self._tokens = {name: Counter(f"jaxllm_{name}", text, registry=registry) for name, text in _USAGE.items()}
         self._duration = self._histogram("request", "From a request's arrival to its end.", "method")
         self._queued = self._histogram("queue", "Time in the queue.")
         self._first_token = self._histogram("time_to_first_token", "From entering the queue to the first token.")
@@ -50,7 +56,8 @@ class Metrics(Collector):
         self._requests.labels(method, outcome).inc()
         self._duration.labels(method).observe(seconds)
         for usage, timing in finished:
-            self._tokens.inc(usage.completion_tokens)
+            for name, counter in self._tokens.items():
+                counter.inc(getattr(usage, name))
             self._queued.observe(timing.queued)
             self._first_token.observe(timing.first_token)
             if usage.completion_tokens > 1:

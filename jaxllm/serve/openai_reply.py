@@ -39,7 +39,7 @@ class Reply:
             if generation.sampling.logprobs is not None
         ]
         self._read = sum(generation.prompt_length for generation in generations[:: body.n])  # a prompt counts once
-        self._cached = self._written = 0
+        self._cached = self._written = self._drafted = self._accepted = 0
 
     def whole(self, completions: Sequence[Completion]) -> bytes:
         choices = (self._choice(index, completion) for index, completion in enumerate(completions))
@@ -71,8 +71,10 @@ class Reply:
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         self._written += len(output.token_ids)
-        if output.usage and index % self._body.n == 0:
-            self._cached += output.usage.cached_tokens
+        if output.usage:
+            self._cached += output.usage.cached_tokens if index % self._body.n == 0 else 0
+            self._drafted += output.usage.draft_tokens
+            self._accepted += output.usage.accepted_tokens
         return choice
 
     def _usage(self) -> dict[str, Any]:
@@ -81,6 +83,10 @@ class Reply:
             "completion_tokens": self._written,
             "total_tokens": self._read + self._written,
             "prompt_tokens_details": {"cached_tokens": self._cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": self._accepted,
+                "rejected_prediction_tokens": self._drafted - self._accepted,
+            },
         }
 
 

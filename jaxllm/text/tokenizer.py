@@ -48,6 +48,15 @@ class Tokenizer:
         """The length of the longest token."""
         return max(map(len, self._backend.get_vocab()), default=1)
 
+    def difference(self, other: "Tokenizer") -> str | None:
+        """The first id that it spells unlike `other`. A special token may have another name, as spare ones often do."""
+        own, theirs = ({id: piece for piece, id in each._backend.get_vocab().items()} for each in (self, other))
+        for id in sorted((own.keys() | theirs.keys()) - (self.special_ids & other.special_ids)):
+            if own.get(id) != theirs.get(id):
+                found, wanted = (repr(pieces[id]) if id in pieces else "absent" for pieces in (own, theirs))
+                return f"its token {id} is {found}, not {wanted}"
+        return None
+
     def encode(self, text: str, add_special_tokens: bool = True, param: str = "text") -> list[int]:
         """`param` is the field that the text came from, for errors."""
         if not isinstance(text, str):

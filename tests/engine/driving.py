@@ -6,7 +6,7 @@ from jaxllm import Sampling
 from jaxllm.engine.outputs import join_chunks
 from jaxllm.engine.passes import Forward
 from jaxllm.engine.step import Output
-from tests.engine.paper_runner import paper_engine
+from tests.engine.paper_runner import VOCAB, paper_engine
 
 
 def submit(engine, request):
@@ -34,6 +34,13 @@ def drain(engine, turns=20000):
 def outcome(request):
     done = join_chunks(request.results)
     return done.token_ids, done.finish_reason, done.logprobs, done.prompt_logprobs
+
+
+def random_job(rng, stems, context):
+    prompt = (rng.choice(stems)[: rng.randrange(context)] + rng.choices(range(VOCAB), k=rng.randint(1, 9)))[:context]
+    extras = [{"frequency_penalty": 0.5}, {"repetition_penalty": 1.2}, {"echo": True, "logprobs": 0}, {}, {}, {}]
+    options = {"max_tokens": rng.choice([0, 1, 5, 40, None]), "seed": rng.randrange(3), "priority": rng.randrange(3)}
+    return prompt, options | rng.choice(extras) | {"ignore_eos": rng.random() < 0.5}
 
 
 def alone(prompt, max_context, **options):

@@ -18,10 +18,11 @@ def digest(context, salt=0):
 
 
 class PaperRunner:
-    description = Description("1x1", "paper", "none", None)
+    description = Description("1x1", "paper", "cpu", None)
 
-    def __init__(self, limits):
-        self.limits = limits
+    def __init__(self, limits, repeats=0.0):
+        """`repeats` is the share of tokens that are the one from five places before."""
+        self.limits, self.repeats = limits, repeats
         self.memory = np.full((limits.pages, PAGE_SIZE), -1, np.int32)
         self.in_flight = deque()
         self.history = []
@@ -52,15 +53,18 @@ class PaperRunner:
             assert own.tolist() == step.adjustments[step.adjustments["row"] == number].tolist()
             adjusted = np.sort(own[["token", "add"]])
             salt = zlib.crc32(repr(adjusted.tolist()).encode(), int(row["seed_low"]))
-            sample["token"] = row["target"] if row["target"] >= 0 else digest(contexts[row["index"]], salt) % VOCAB
-            sample["logprob"] = -(digest(contexts[row["index"]], int(sample["token"])) % 1000)
+            context = contexts[row["index"]]
+            draw = digest(context, salt)
+            drawn = context[-5] if len(context) >= 5 and draw / 2**32 < self.repeats else draw % VOCAB
+            sample["token"] = row["target"] if row["target"] >= 0 else drawn
+            sample["logprob"] = -(digest(context, salt + int(sample["token"])) % 1000)
         return samples
 
     def close(self):
         pass
 
 
-def paper_engine(pages=64, max_context=128, max_running=8, max_step_tokens=32, stages=1, **options):
+def paper_engine(pages=64, max_context=128, max_running=8, max_step_tokens=32, stages=1, speculate=False, **options):
     limits = Limits(pages, max_context, max_running, max_step_tokens, stages)
     config = SimpleNamespace(vocab_size=VOCAB, num_hidden_layers=2, eos_token_ids=(END,))
-    return Engine(PaperRunner(limits), Intake(config, None, max_context), **options)
+    return Engine(PaperRunner(limits), Intake(config, None, max_context), speculate=speculate, **options)

@@ -10,15 +10,8 @@ from jaxllm.engine.passes import Forward
 from jaxllm.engine.queue import MAX_OVERTAKES
 from jaxllm.engine.request import Pinned
 from jaxllm.engine.step import Output
-from tests.engine.driving import alone, ask, drain, forward, outcome, submit
+from tests.engine.driving import alone, ask, drain, forward, outcome, random_job, submit
 from tests.engine.paper_runner import VOCAB, digest, paper_engine
-
-
-def random_job(rng, stems, context):
-    prompt = (rng.choice(stems)[: rng.randrange(context)] + rng.choices(range(VOCAB), k=rng.randint(1, 9)))[:context]
-    extras = [{"frequency_penalty": 0.5}, {"repetition_penalty": 1.2}, {"echo": True, "logprobs": 0}, {}, {}, {}]
-    options = {"max_tokens": rng.choice([0, 1, 5, 40, None]), "seed": rng.randrange(3), "priority": rng.randrange(3)}
-    return prompt, options | rng.choice(extras) | {"ignore_eos": rng.random() < 0.5}
 
 
 @pytest.mark.parametrize("seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 60))])

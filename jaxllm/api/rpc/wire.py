@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from jaxllm.api.rpc import inference_pb2 as pb
@@ -135,7 +135,7 @@ def unpack_output(reply: pb.GenerateResponse, sampling: Sampling) -> Chunk:
     if reply.finish_reason:
         usage, timing = reply.usage, reply.timing
         more["finish_reason"] = reply.finish_reason
-        more["usage"] = Usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
+        more["usage"] = Usage(*(getattr(usage, field.name) for field in fields(Usage)))
         more["timing"] = Timing(timing.queued, timing.first_token, timing.total)
     return Chunk(reply.text, list(reply.token_ids), list(reply.prompt_token_ids), **more)
 

@@ -1,0 +1,30 @@
+"""The draft model, whole on the mesh's first device. It needs no exchanges, however many hosts there are."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxllm.engine.step import Runner, Step
+from jaxllm.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class DraftRunner:
+    """Runs the large model's steps on the small one.
+
+    They share a tokenizer, but each may pad its vocabulary to another size. A token past the end stands as the last
+    one, which can only spoil a guess.
+    """
+
+    runner: Runner
+    small: ModelConfig
+    large: ModelConfig
+
+    def __call__(self, step: Step) -> np.ndarray:
+        last, adjustments = self.small.vocab_size - 1, step.adjustments.copy()
+        adjustments["token"] = np.minimum(adjustments["token"], last)
+        tokens, layers = np.minimum(step.tokens, last), self.small.num_hidden_layers
+        self.runner.submit(replace(step, stop_layer=layers, tokens=tokens, adjustments=adjustments))
+        samples = self.runner.collect().copy()
+        samples["token"] = np.minimum(samples["token"], self.large.vocab_size - 1)
+        return samples

@@ -41,6 +41,18 @@ def check_linear(kernels, format, tokens, rows, columns, lives, jit=jax.jit):
     np.testing.assert_array_equal(jit(kernels.take)(matrix, 1, ids), values[1, ids])
 
 
+def check_outliers(kernels, jit=jax.jit):
+    """With int8 weights, the error is at most half of what one step for each group of activations would give."""
+    rng = np.random.default_rng(0)
+    matrix, values = stack(kernels, "int8", rng.normal(size=(1, 40, 512)).astype(np.float32))
+    x = rng.normal(size=(70, 512)).astype(np.float32)
+    x[np.arange(70), rng.integers(512, size=70)] = 200
+    steps = abs(x).reshape(70, -1, 32).max(axis=2).repeat(32, axis=1) / 127
+    coarse = (np.round(x / steps) * steps - x) @ values[0].T
+    error = np.asarray(jit(kernels.linear)(x, matrix, 0, 70)) - x @ values[0].T
+    assert error.std() < coarse.std() / 2
+
+
 @dataclass
 class Conversation:
     """Sequences that are fed to attention a few tokens at a time, on scattered pages that hold stale NaNs."""
@@ -122,7 +134,7 @@ def check_a_value_that_does_not_fit(kernels, exact, **options):
     np.testing.assert_allclose(other, expected[1], atol=4e-3)
 
 
-LINEAR_SHAPES = [(1, 7, 5, [1]), (70, 75, 50, [0, *range(1, 14), 25, 70]), (70, 64, 2080, [70])]
+LINEAR_SHAPES = [(1, 7, 5, [1]), (70, 75, 50, [0, *range(1, 14), 25, 70]), (70, 64, 2080, [70]), (140, 33, 65, [140])]
 ATTENTION_OPTIONS = [
     {"heads": 9, "kv_heads": 3, "head_dim": 64, "exact": False},
     {"heads": 2, "kv_heads": 2, "head_dim": 6, "rope": False},

@@ -83,6 +83,17 @@ def test_attention(kernels, options):
     cases.check_attention(kernels, **options, jit=unjitted)
 
 
+def test_it_passes_the_check_before_its_first_use(kernels):
+    def results(kernel):
+        return kernels.run("exercise", [kernel], np.zeros_like(library.exercise("portable", kernel)))[0]
+
+    assert library.disagreement(results) is None
+
+
+def test_a_group_with_an_outlier_keeps_its_small_values(kernels):
+    cases.check_outliers(kernels, jit=unjitted)
+
+
 def test_a_value_that_does_not_fit(kernels):
     cases.check_a_value_that_does_not_fit(kernels, exact=False, jit=unjitted)
 

@@ -28,6 +28,10 @@ def test_attention(kernels, options):
     cases.check_attention(kernels, **options)
 
 
+def test_a_group_with_an_outlier_keeps_its_small_values(kernels):
+    cases.check_outliers(kernels)
+
+
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_value_that_does_not_fit(kernels, exact):
     cases.check_a_value_that_does_not_fit(kernels, exact)

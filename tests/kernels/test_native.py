@@ -1,5 +1,6 @@
 """How the native library behaves as a guest: its threads, its absence, and results that depend on neither."""
 
+import functools
 import os
 import time
 
@@ -20,8 +21,10 @@ def test_a_row_is_the_same_with_any_threads_and_any_neighbours(format):
     rng, path = np.random.default_rng(0), library.chosen_path()
     matrix, _ = cases.stack(NativeKernels(path, 1), format, rng.normal(size=(1, 100, 200)).astype(np.float32))
     x = rng.normal(size=(90, 200)).astype(np.float32)
-    alone = jax.jit(NativeKernels(path, 1).linear)(x[77:78], matrix, 0, 1)
-    np.testing.assert_array_equal(jax.jit(NativeKernels(path, 3).linear)(x, matrix, 0, 90)[77:78], alone)
+    x[::3, 40] *= 30
+    alone, linear = jax.jit(NativeKernels(path, 1).linear), jax.jit(NativeKernels(path, 3).linear)
+    for live in (2, 3, 5, 20, 47, 48, 90):  # each of which takes another way through the kernel
+        np.testing.assert_array_equal(linear(x, matrix, 0, live)[live - 1], alone(x[live - 1 : live], matrix, 0, 1)[0])
 
 
 def test_attention_is_the_same_with_any_threads_and_any_chunks():
@@ -41,6 +44,30 @@ def test_idle_threads_sleep():
     assert len(workers) >= 10
     while any(worker.status() != psutil.STATUS_SLEEPING for worker in workers):  # until the test's own timeout
         time.sleep(0.05)
+
+
+def test_the_fastest_path_is_chosen_unless_it_fails_its_check(monkeypatch, caplog):
+    monkeypatch.delenv(library.PATH_VARIABLE, raising=False)
+    best, *others = library.runnable_paths()
+    assert library.chosen_path() == best
+    assert all(len(library.exercise(best, kernel)) for kernel in range(len(library.CHECKED)))
+    assert not len(library.exercise(best, len(library.CHECKED)))
+    if not others:
+        pytest.skip("this processor runs only the portable path")
+    exercise = library.exercise
+
+    def one_lane_is_wrong(path, kernel):
+        results = exercise(path, kernel)
+        results[5::16] *= 1.2 if path == best and library.CHECKED[kernel] == "int8 product" else 1
+        return results
+
+    monkeypatch.setattr(library, "exercise", one_lane_is_wrong)
+    monkeypatch.setattr(library, "_passes", functools.cache(library._passes.__wrapped__))
+    assert [library.chosen_path(), library.chosen_path()] == [others[0]] * 2
+    assert caplog.text.count(f"the {best} kernels are not used, since their int8 product disagrees") == 1
+    monkeypatch.setenv(library.PATH_VARIABLE, best)
+    with pytest.raises(jaxllm.InvalidArgument, match="wrong results"):
+        library.chosen_path()
 
 
 def test_threads_divide_among_devices():

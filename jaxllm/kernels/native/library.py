@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import os
 import platform
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from jaxllm.base.host import usable_cores
 FORMAT_CODES = ("float32", "bfloat16", "float16", "int8", "int4")  # in the order of kernels.h
 PATH_VARIABLE = "JAXLLM_CPU_PATH"
 PATHS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # the fastest first
-UNPROVEN_PATHS = ("avx512vnni",)  # tested with stand-ins for its instructions, never on a processor: opt-in
+CHECKED = (*(f"{format} product" for format in FORMAT_CODES), "attention", "sampler", "quantizer")  # as in check.cc
+
+log = logging.getLogger(__name__)
 
 
 class NotBuilt(Exception):
@@ -38,11 +41,39 @@ def runnable_paths() -> list[str]:
 
 
 def chosen_path() -> str:
+    """The fastest that this processor runs, and that passes its check."""
     runnable = runnable_paths()
-    path = os.environ.get(PATH_VARIABLE) or next(path for path in runnable if path not in UNPROVEN_PATHS)
+    if not (path := os.environ.get(PATH_VARIABLE)):
+        return next(path for path in runnable if _passes(path))
     if path not in runnable:
         raise InvalidArgument(f"{PATH_VARIABLE} is {path!r}, but this processor runs only {', '.join(runnable)}")
+    if not _passes(path):
+        raise InvalidArgument(f"{PATH_VARIABLE} is {path!r}, whose kernels give wrong results here; unset it")
     return path
+
+
+def exercise(path: str, kernel: int) -> np.ndarray:
+    """What one of the CHECKED kernels makes of some fixed inputs."""
+    results = np.zeros(8192, np.float32)
+    return results[: load().jaxllm_exercise(path.encode(), kernel, results.ctypes)]
+
+
+def disagreement(results: Callable[[int], np.ndarray]) -> str | None:
+    """The first kernel whose results are not the portable path's. Each path has its own way to round to bytes."""
+    for kernel, name in enumerate(CHECKED):
+        expected, tolerance = exercise("portable", kernel), 0.02 if name.startswith("int") else 1e-4
+        if not (abs(results(kernel) - expected) <= tolerance * abs(expected).max()).all():
+            return name
+    return None
+
+
+@functools.cache
+def _passes(path: str) -> bool:
+    """A compiler, an emulator or a virtual machine may get an instruction wrong."""
+    if path != "portable" and (wrong := disagreement(functools.partial(exercise, path))):
+        log.warning("the %s kernels are not used, since their %s disagrees with the portable one", path, wrong)
+        return False
+    return True
 
 
 def arithmetic() -> str:

@@ -10,8 +10,13 @@
 #undef END_TARGET
 #define BEGIN_TARGET(isa)
 #define END_TARGET
+#undef SETTLE
+#define SETTLE(vector)
 #endif
+#undef UNROLL  // which only slows the compiler
+#define UNROLL
 #include SOURCE
+#include "check.cc"
 #include "pool.cc"
 
 struct Array {
@@ -31,6 +36,7 @@ int main(int, char** words) {
   const Array out, in[10];
   constexpr int kThreads = 2;
   if (name == "linear") PATH.linear({{in[0], Format(n(0)), n(1), n(2)}, in[1], out, n(3), kThreads});
+  if (name == "exercise") exercise(PATH, n(0), out);
   if (name == "take") PATH.take({in[0], Format(n(0)), n(1), n(2)}, n(3), out);
   if (name == "encode") PATH.encode({Format(n(0)), in[0], in[1], out, n(1), n(2), kThreads});
   if (name == "sample") PATH.sample({in[0], in[1], in[2], in[3], in[4], out, n(0), n(1), kThreads});

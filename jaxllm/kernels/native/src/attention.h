@@ -9,32 +9,31 @@ static_assert(kPage == kBlock, "a page of scores is a block of a tile");
 
 // Two pages of keys, as a strip whose inputs are a head's dimensions.
 template <class Stored>
-struct KeyStrip {
+struct KeyStrip : StripBase {
   const Stored *pages[2], *ahead[2];
 
-  INLINE Floats at(ptrdiff_t block, ptrdiff_t input, int output) const {
-    return load_floats(pages[output / kPage] + (block * kBlock + input) * kPage + output % kPage);
+  INLINE Floats at(ptrdiff_t block, ptrdiff_t run, ptrdiff_t index, int output) const {
+    return load_floats(pages[output / kPage] + (block * kBlock + run * kRun + index) * kPage + output % kPage);
   }
 
   // A page's values and keys are together twice the size of its keys.
-  INLINE void touch(ptrdiff_t block, ptrdiff_t input, int pass) const {
+  INLINE void touch(ptrdiff_t block, ptrdiff_t run, ptrdiff_t index, int pass) const {
     if (pass) return;
     UNROLL for (int i = 0; i < 2; ++i) UNROLL for (size_t j = 0; j < 2 * kPage; j += 64 / sizeof(Stored))
-      prefetch(ahead[i] + (block * kBlock + input) * 2 * kPage + j);
+      prefetch(ahead[i] + (block * kBlock + run * kRun + index) * 2 * kPage + j);
   }
 };
 
 // 32 dimensions of a segment's values, as a strip whose inputs are its tokens. Dimensions past the head's end read on into
 // the page, and are dropped.
 template <class Stored>
-struct ValueStrip {
+struct ValueStrip : StripBase {
   const Stored* const* pages;
   ptrdiff_t first, head_dim;
 
-  INLINE Floats at(ptrdiff_t block, ptrdiff_t input, int output) const {
-    return load_floats(pages[block] + input * head_dim + first + output);
+  INLINE Floats at(ptrdiff_t block, ptrdiff_t run, ptrdiff_t index, int output) const {
+    return load_floats(pages[block] + (run * kRun + index) * head_dim + first + output);
   }
-  INLINE void touch(ptrdiff_t, ptrdiff_t, int) const {}
 };
 
 template <class Stored>
@@ -156,12 +155,12 @@ struct PagedAttention : Attention {
 
     alignas(64) float scores[(kSegment + kPage) * kTileRows];
     for (int i = begin / kPage; i * kPage < end; i += 2) {
-      const KeyStrip<Stored> keys = {{held[i] + kPage * head_dim, held[i + 1] + kPage * head_dim}, {held[i + 2], held[i + 3]}};
+      const KeyStrip<Stored> keys = {{}, {held[i] + kPage * head_dim, held[i + 1] + kPage * head_dim}, {held[i + 2], held[i + 3]}};
       multiply(keys, {queries, rows, rows, 0, head_dim, scores + i * rows * kPage});
     }
     for (int row = 0; row < rows; ++row) softmax(task, row, base, begin, end, scores, result);
     for (int i = 0; i < head_dim; i += kStrip)
-      multiply(ValueStrip<Stored>{held, i, head_dim}, {scores, rows, rows, begin, end, result.out() + i * rows});
+      multiply(ValueStrip<Stored>{{}, held, i, head_dim}, {scores, rows, rows, begin, end, result.out() + i * rows});
   }
 
   void merge(const Partial& into, const Partial& next) const {

@@ -118,6 +118,10 @@ ffi::Error sample(Floats logits, Ints rows, Ints positions, Ints adjustments, In
 
 extern "C" bool jaxllm_can_run(const char* path) { return find_path(path, std::strlen(path)); }
 
+extern "C" int jaxllm_exercise(const char* path, int kernel, float* out) {
+  return exercise(*find_path(path, std::strlen(path)), kernel, out);
+}
+
 extern "C" void jaxllm_set_host(const char* path, int threads) {
   host_path = find_path(path, std::strlen(path));
   host_threads = threads;

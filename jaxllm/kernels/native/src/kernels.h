@@ -59,6 +59,8 @@ struct Linear {
   const float* x;
   float* out;
   int tokens, threads;
+
+  int strips() const { return weight.panels(); }  // the tasks for each batch of tokens
 };
 
 struct Attention {
@@ -124,6 +126,9 @@ extern const Path kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;
 // Null if there is no such path, or if this processor cannot run it.
 const Path* find_path(const char* name, size_t length);
 
+// Writes the results of one kernel, by its number, and returns how many there are: at most 8192, and 0 past the last.
+int exercise(const Path& path, int kernel, float* out);
+
 }  // namespace jaxllm
 
 // Code between these two is compiled for the given instruction set, whatever the compiler's flags.
@@ -134,6 +139,13 @@ const Path* find_path(const char* name, size_t length);
 #else
 #define BEGIN_TARGET(isa) PRAGMA(GCC push_options) PRAGMA(GCC target(isa))
 #define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+// Has a vector worked out here, in a register. Left alone, the compiler puts off a chain of sums until it must spill.
+#ifdef __x86_64__
+#define SETTLE(vector) asm volatile("" : "+v"(vector))
+#else
+#define SETTLE(vector)
 #endif
 
 #define INLINE inline __attribute__((always_inline))

@@ -2,6 +2,7 @@
 
 constexpr int kPrefetchBytes = 1024;    // in each stream
 constexpr int kBatchBytes = 256 << 10;  // the activations that a pass over the weights uses stay in the second-level cache
+constexpr int kManyTokens = 48;         // from here on, widening float weights ahead of their use pays
 constexpr int kSerialInputs = 8192;     // fewer activations than this are prepared faster than they are shared out
 
 template <Format F>
@@ -12,19 +13,20 @@ INLINE Floats widen(const uint8_t* line, int row) {
   return Floats(row < 16 ? pairs << 16 : pairs & 0xffff0000);
 }
 
-// A panel of a float matrix, as a strip. Working out addresses without the two tables would slow a full tile by a tenth.
+// A panel of a float matrix, as a strip. Each input of a run lies in another stream.
 template <Format F>
-struct FloatPanel {
+struct FloatPanel : StripBase {
+  static constexpr bool kPadded = true;
   const uint8_t* data;
-  const ptrdiff_t *lines, *ahead;  // for each input of a block: where its line is, and what to prefetch
-  ptrdiff_t lead, pace, stride;    // where prefetching starts, and how far it moves for each block and each pass
+  ptrdiff_t stream_bytes;
+  ptrdiff_t lead, pace, stride;  // where prefetching starts, and how far it moves for each run and each pass
 
-  INLINE Floats at(ptrdiff_t block, ptrdiff_t input, int output) const {
-    return widen<F>(data + block * stream_step(F) + lines[input], output);
+  INLINE Floats at(ptrdiff_t block, ptrdiff_t run, ptrdiff_t index, int output) const {
+    return widen<F>(data + index * stream_bytes + block * stream_step(F) + run * line_bytes(F), output);
   }
 
-  INLINE void touch(ptrdiff_t block, ptrdiff_t input, int pass) const {
-    const uint8_t* next = data + lead + pass * stride + block * pace + ahead[input];
+  INLINE void touch(ptrdiff_t block, ptrdiff_t run, ptrdiff_t index, int pass) const {
+    const uint8_t* next = data + index * stream_bytes + lead + pass * stride + (block * (kBlock / kRun) + run) * pace;
     UNROLL for (int i = 0; i < line_bytes(F); i += 64) prefetch(next + i);
   }
 };
@@ -54,14 +56,9 @@ struct FloatLinear : Linear {
     // With several tiles, each pass of each fetches its part of the next panel, so that memory is never idle.
     const Panel weights = weight.panel(panel);
     const int passes = kStrip / kLanes / tile_width(tile_rows), shares = tiles > 1 ? tiles * passes : 1;
-    const int step = ceil_div(line_bytes(F), shares), pace = kBlock / kStreams * step;
-    ptrdiff_t lines[kBlock], ahead[kBlock];
-    for (int i = 0; i < kBlock; ++i) {
-      lines[i] = weights.line<F>(0, i) - weights.data;
-      ahead[i] = lines[i % kStreams] + i / kStreams * step;
-    }
+    const int pace = ceil_div(line_bytes(F), shares), stride = tiles > 1 ? width / kRun * pace : 0;
     const int lead = tiles > 1 ? weight.chunks() * stream_step(F) : kPrefetchBytes;
-    FloatPanel<F> strip = {weights.data, lines, ahead, lead, pace, tiles > 1 ? pace * weight.chunks() : 0};
+    FloatPanel<F> strip = {{}, weights.data, ptrdiff_t(weights.stream_bytes), lead, pace, stride};
     for (int i = 0, token = first; i < tiles; ++i, token += tile_rows, strip.lead += strip.stride * passes) {
       alignas(64) float sums[kTileRows * kStrip];
       const int rows = min(tile_rows, tokens - token);
@@ -75,21 +72,28 @@ struct FloatLinear : Linear {
   }
 };
 
+#include "activations.h"
 #include "quantized.h"
+#include "widened.h"
 
 template <class Job>
 void run_linear(const Linear& call) {
   const Job job(call);
   parallel<&Job::prepare>(int64_t(call.tokens) * call.weight.columns < kSerialInputs ? 1 : call.threads, call.tokens, job);
-  parallel<&Job::compute>(call.threads, ceil_div(call.tokens, job.batch) * call.weight.panels(), job);
+  parallel<&Job::compute>(call.threads, ceil_div(call.tokens, job.batch) * job.strips(), job);
+}
+
+template <Format F>
+void run_floats(const Linear& call) {
+  call.tokens < kManyTokens ? run_linear<FloatLinear<F>>(call) : run_linear<WidenedLinear<F>>(call);
 }
 
 void linear(const Linear& call) {
   if (call.tokens == 0) return;
   switch (call.weight.format) {
-    case kFloat32: return run_linear<FloatLinear<kFloat32>>(call);
-    case kBfloat16: return run_linear<FloatLinear<kBfloat16>>(call);
-    case kFloat16: return run_linear<FloatLinear<kFloat16>>(call);
+    case kFloat32: return run_floats<kFloat32>(call);
+    case kBfloat16: return run_floats<kBfloat16>(call);
+    case kFloat16: return run_floats<kFloat16>(call);
     case kInt8: return run_linear<QuantizedLinear<kInt8>>(call);
     case kInt4: return run_linear<QuantizedLinear<kInt4>>(call);
   }

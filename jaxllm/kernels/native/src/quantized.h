@@ -1,9 +1,6 @@
 // The linear kernel for int8 and int4 weights, in integer arithmetic.
 //
-// An activation becomes unit * step * code: a float for the token, an integer for its group, and a signed byte.
 // A lane holds four consecutive weights of one row, so one broadcast of four codes feeds every lane.
-
-constexpr int kQuads = kGroup / 4;
 
 // kLanes rows of one group of a panel.
 template <Format F>
@@ -26,77 +23,16 @@ struct Block {
   }
 };
 
+// Some rows of one group, held in registers while every token of a batch goes past them.
 template <Format F>
-struct QuantizedLinear : Linear {
-  // dot_pairs overflows on int8 weights unless two neighbouring codes sum to 128 at most. So each pair gets its own step,
-  // which dot_shorts applies for free, and which more than wins back the lost bit.
-  static constexpr bool kPairSteps = F == kInt8 && !kHasDot;
-  static constexpr int kMaxStep = 4096;  // a group's sum then fits in 32 bits
-  static constexpr int kMaxBatch = 64;
-  static constexpr int kWidth = kRegisters / 16;  // vectors of rows whose unpacked group stays in registers
+struct Unpacked {
+  using Input = typename Activations<F>::Group;
+  static constexpr int kWidth = kRegisters / 16, kRows = kWidth * kLanes;
 
-  struct Inputs {
-    uint32_t codes[kQuads];
-    uint32_t steps[kPairSteps ? kQuads : 1];  // two int16 in each; with kHasDot, a float
-    uint32_t sum;                             // what the weights' zero point multiplies: see prepare
-  };
+  Words weights[kWidth][kQuads];
+  Floats scales[kWidth], offsets[kWidth];
 
-  int batch;
-  Inputs* inputs;  // [batches, groups, batch]
-  float* units;    // [tokens]
-
-  explicit QuantizedLinear(const Linear& call) : Linear(call) {
-    const int batches = ceil_div(tokens, min(max<int>(kBatchBytes / (weight.chunks() * sizeof(Inputs)), 16), kMaxBatch));
-    batch = ceil_div(tokens, batches);
-    const size_t count = size_t(batches) * weight.chunks() * batch;
-    inputs = static_cast<Inputs*>(scratch(count * sizeof(Inputs) + tokens * sizeof(float)));
-    units = reinterpret_cast<float*>(inputs + count);
-  }
-
-  void prepare(int token) const {
-    const int columns = weight.columns;
-    const float* from = x + size_t(token) * columns;
-    Ints largest{};  // compared as integers, so that a NaN wins and reaches the output
-    for (int i = 0; i < columns; i += kLanes) largest = max(largest, Ints(abs(load_some(from + i, columns - i))));
-    const int32_t peak = reduce<kMax, int32_t>(largest);
-    units[token] = load<float>(&peak) * (2.f / (127 * (kMaxStep - 1)));
-    const float inverse = units[token] > 1e-37f ? 1 / units[token] : 0;
-
-    Inputs* to = inputs + size_t(token - token % batch) * weight.chunks() + token % batch;
-    for (int start = 0; start < columns; start += kGroup, to += batch) {
-      Floats values[kGroup / kLanes], bound{};
-      UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
-        values[i] = load_some(from + start + i * kLanes, columns - start - i * kLanes) * inverse;
-        bound = max(bound, abs(values[i]));
-      }
-      if (!kPairSteps) bound = splat(reduce<kMax, float>(bound));
-      Ints steps;
-      Words sums{};
-      UNROLL for (int i = 0; i < kGroup / kLanes; ++i) {
-        using Pairs = Vector<uint64_t, kLanes / 2>;
-        if (kPairSteps) {
-          const Floats other = Floats(Pairs(values[i]) << 32 | Pairs(values[i]) >> 32);
-          bound = max(max(abs(values[i]), abs(other)), abs(values[i] + other));
-        }
-        steps = __builtin_convertvector(bound * (1 / 127.f), Ints) + 1;
-        const Ints codes = round_to_ints(values[i] / to_floats(steps));
-        store_bytes(to->codes + i * kLanes / 4, codes);
-        if (kPairSteps)
-          store(to->steps + i * kLanes / 4, __builtin_convertvector(Pairs(steps), Vector<int16_t, kLanes / 2>));
-        sums += kPairSteps ? Words(codes) * Words(steps) : Words(codes);
-      }
-      const int32_t sum = reduce<kSum, uint32_t>(sums);
-      if (kHasDot) store(to->steps, float(steps[0]));
-      if (!kHasDot && !kPairSteps) to->steps[0] = steps[0] * 0x10001u;
-      if (F == kInt8) to->sum = kSignedDot ? 0 : sum * -128u;
-      if (F == kInt4) store(&to->sum, -float(sum) * steps[0]);
-    }
-  }
-
-  // Adds one group to the sums of `count` tokens, for kWidth vectors of rows from `row` on.
-  static INLINE void add_group(const Panel& panel, int group, int row, const Inputs* input, int count, float* sums) {
-    Words weights[kWidth][kQuads];
-    Floats scales[kWidth], offsets[kWidth];
+  INLINE Unpacked(const Panel& panel, int group, int row) {
     UNROLL for (int i = 0; i < kWidth; ++i) {
       const Block<F> block = {panel, group, row + i * kLanes};
       scales[i] = block.scales();
@@ -104,51 +40,87 @@ struct QuantizedLinear : Linear {
       UNROLL for (int quad = 0; quad < kQuads; ++quad)
         weights[i][quad] = block.codes(quad) ^ (F == kInt8 && kSignedDot ? 0x80808080 : 0);
     }
-    for (const Inputs* end = input + count; input < end; ++input, sums += kPanel) {
-      UNROLL for (int i = 0; i < kWidth; ++i) {
-        float* to = sums + row + i * kLanes;
-        const Floats scale = kHasDot ? scales[i] * load<float>(input->steps) : scales[i];
-        Floats sum = fma(to_floats(group_dot(weights[i], *input)), scale, load<Floats>(to));
-        if (F == kInt4) sum = fma(offsets[i], splat(load<float>(&input->sum)), sum);
-        store(to, sum);
-      }
-    }
   }
 
-  static INLINE Ints group_dot(const Words (&weights)[kQuads], const Inputs& input) {
-    Ints sum = F == kInt8 ? Ints(splat(input.sum)) : Ints{};
-    if constexpr (kHasDot) {
-      UNROLL for (int quad = 0; quad < kQuads; ++quad) sum = dot(sum, weights[quad], splat(input.codes[quad]));
-    } else if constexpr (kPairSteps) {
-      UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        const Shorts pairs = dot_pairs(weights[quad], splat(input.codes[quad]));
-        sum = Ints(Words(sum) + Words(dot_shorts(pairs, Shorts(splat(input.steps[quad])))));
-      }
-    } else {
-      Shorts pairs{};  // 16 products of 15 by 127 fit
-      UNROLL for (int quad = 0; quad < kQuads; ++quad) pairs += dot_pairs(weights[quad], splat(input.codes[quad]));
-      sum = dot_shorts(pairs, Shorts(splat(input.steps[0])));
+  static INLINE Ints add_quad(Ints sum, Words weights, const Input& input, int quad) {
+    const Words codes = splat(input.codes[quad]);
+    if constexpr (kHasDot) return dot(sum, weights, codes);
+    else if constexpr (F == kInt4) return Ints(Shorts(sum) + dot_pairs(weights, codes));  // 16 products of 15 by 127 fit
+    else return Ints(Words(sum) + Words(dot_shorts(dot_pairs(weights, codes), Shorts(splat(input.steps[quad])))));
+  }
+
+  INLINE void add(const Input& input, float* sums) const {
+    Ints dots[kWidth];
+    UNROLL for (Ints& sum : dots) sum = F == kInt8 ? Ints(splat(input.sum)) : Ints{};
+    UNROLL for (int quad = 0; quad < kQuads; ++quad) UNROLL for (int i = 0; i < kWidth; ++i) {
+      Ints sum = add_quad(dots[i], weights[i][quad], input, quad);
+      SETTLE(sum);
+      dots[i] = sum;
     }
-    return sum;
+    UNROLL for (int i = 0; i < kWidth; ++i) {
+      if constexpr (F == kInt4 && !kHasDot) dots[i] = dot_shorts(Shorts(dots[i]), Shorts(splat(input.steps[0])));
+      const Floats scale = kHasDot ? scales[i] * load<float>(input.steps) : scales[i];
+      Floats sum = fma(to_floats(dots[i]), scale, load<Floats>(sums + i * kLanes));
+      if (F == kInt4) sum = fma(offsets[i], splat(load<float>(&input.sum)), sum);
+      store(sums + i * kLanes, sum);
+    }
+  }
+};
+
+template <Format F>
+struct QuantizedLinear : Linear, Activations<F> {
+  using Activations<F>::batch, Activations<F>::groups;
+
+  explicit QuantizedLinear(const Linear& call) : Linear(call), Activations<F>(call.tokens, call.weight.columns) {}
+
+  void prepare(int token) const { Activations<F>::prepare(token, x + size_t(token) * weight.columns); }
+
+  // Prefetches one of `parts` parts of a group that is some way ahead.
+  static INLINE void fetch(const Panel& panel, int group, int part, int parts) {
+    constexpr int kLines = kStreams * stream_step(F) / 64;
+    UNROLL for (int i = part * kLines / parts; i < (part + 1) * kLines / parts; ++i)
+      prefetch(panel.line<F>(group, i % kStreams) + i / kStreams * 64 + kPrefetchBytes);
+    if (part == 0) prefetch(panel.scales + size_t(group) * kPanel + kPrefetchBytes / 2);
+  }
+
+  // A core has room for few cache misses, and asking for a whole group at once would stall it with arithmetic left to
+  // do. So the requests are spread among the first tokens, which makes a step of a few tokens nearly as quick as of one.
+  template <int Spread>
+  void add_groups(const Panel panel, int first, int count, float* sums) const {
+    constexpr int kRows = Unpacked<F>::kRows, kPasses = kPanel / kRows;
+    const auto* inputs = this->rounded + size_t(first) * groups;
+    const ptrdiff_t to_rests = this->rests - this->rounded, stride = batch;
+    const uint64_t* with_rests = this->with_rests + size_t(first / batch) * groups;
+    for (int group = 0, end = groups; group < end; ++group, inputs += stride) {
+      UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+        if (!Spread) fetch(panel, group, pass, kPasses);
+        const Unpacked<F> unpacked(panel, group, pass * kRows);
+        float* to = sums + pass * kRows;
+        const auto* input = inputs;
+        UNROLL for (int token = 0; token < Spread; ++token, ++input, to += kPanel) {
+          fetch(panel, group, pass * Spread + token, kPasses * Spread);
+          unpacked.add(*input, to);
+        }
+        for (; input < inputs + count; ++input, to += kPanel) unpacked.add(*input, to);
+        for (uint64_t left = this->kRests ? with_rests[group] : 0; left; left &= left - 1)
+          unpacked.add(inputs[to_rests + __builtin_ctzll(left)], sums + pass * kRows + __builtin_ctzll(left) * kPanel);
+      }
+    }
   }
 
   void compute(int task) const {
-    const int panel = task % weight.panels(), first = task / weight.panels() * batch;
-    const int count = min(batch, tokens - first), groups = weight.chunks();
-    alignas(64) float sums[kMaxBatch * kPanel];
+    const int index = task % weight.panels(), first = task / weight.panels() * batch, count = min(batch, tokens - first);
+    alignas(64) float sums[Activations<F>::kMaxBatch * kPanel];
     for (int i = 0; i < count * kPanel; i += kLanes) store(sums + i, Floats{});
-    const Panel weights = weight.panel(panel);
-    const Inputs* input = inputs + size_t(first) * groups;
-    for (int group = 0; group < groups; ++group, input += batch) {
-      UNROLL for (int line = 0; line < chunk_lines(F); ++line) UNROLL for (int i = 0; i < line_bytes(F); i += 64)
-        prefetch(weights.line<F>(group, line) + kPrefetchBytes + i);
-      prefetch(weights.scales + size_t(group) * kPanel + kPrefetchBytes / 2);
-      for (int row = 0; row < kPanel; row += kWidth * kLanes) add_group(weights, group, row, input, count, sums);
-    }
+    const Panel panel = weight.panel(index);
+    if constexpr (F == kInt4) add_groups<0>(panel, first, count, sums);  // whose arithmetic already takes the longer
+    else if (count >= 4) add_groups<4>(panel, first, count, sums);
+    else if (count >= 2) add_groups<2>(panel, first, count, sums);
+    else add_groups<1>(panel, first, count, sums);
     for (int i = 0; i < count; ++i) {
-      float* to = out + size_t(first + i) * weight.rows + panel * kPanel;
+      float* to = out + size_t(first + i) * weight.rows + index * kPanel;
       UNROLL for (int j = 0; j < kPanel; j += kLanes)
-        store_some(to + j, load<Floats>(sums + i * kPanel + j) * units[first + i], weight.rows - panel * kPanel - j);
+        store_some(to + j, load<Floats>(sums + i * kPanel + j) * this->units[first + i], weight.rows - index * kPanel - j);
     }
   }
 };

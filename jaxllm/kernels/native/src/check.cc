@@ -1,0 +1,73 @@
+// Runs each of a path's kernels once, on fixed inputs, so that the results can be compared with another path's.
+#include <vector>
+
+#include "kernels.h"
+
+namespace jaxllm {
+namespace {
+
+constexpr int kRows = 70, kColumns = 160, kTokens = 50, kHeads = 2, kHeadDim = 40;
+
+struct Numbers {
+  uint32_t state = 1;
+
+  uint32_t bits() { return (state = state * 1664525 + 1013904223) >> 16; }
+
+  std::vector<float> floats(int count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = bits() / 32768.f - 1;
+    return values;
+  }
+
+  // Any two bytes of it are a number of modest size as a float16, a bfloat16 or half of a float32.
+  std::vector<uint16_t> matrix(size_t bytes) {
+    std::vector<uint16_t> words(bytes / 2);
+    for (uint16_t& word : words) word = (bits() & 0x83ff) | 0x3c00;
+    return words;
+  }
+};
+
+}  // namespace
+
+int exercise(const Path& path, int kernel, float* out) {
+  Numbers numbers;
+  std::vector<float> x = numbers.floats(kTokens * kColumns);
+  if (kernel <= kInt4) {  // one token, a few and many, and then a row
+    for (int i = 0; i < kTokens; ++i) x[i * kColumns + 3 * i] *= 6;
+    Matrix weight = {nullptr, Format(kernel), kRows, kColumns};
+    const std::vector<uint16_t> data = numbers.matrix(weight.bytes());
+    weight.data = reinterpret_cast<const uint8_t*>(data.data());
+    float* to = out;
+    for (int tokens : {1, 3, 13, kTokens}) path.linear({weight, x.data(), to, tokens, 1}), to += tokens * kRows;
+    path.take(weight, kRows - 1, to);
+    return to + kColumns - out;
+  }
+  if (kernel == kInt4 + 1) {
+    constexpr int kPages = ceil_div(kTokens, kPage);
+    std::vector<uint16_t> cache(kPages * 2 * kPage * kHeadDim);
+    int32_t positions[kTokens], pages[kPages], starts[] = {0, kTokens};
+    for (int i = 0; i < kTokens; ++i) positions[i] = i, pages[i / kPage] = i / kPage;
+    const float *q = x.data(), *k = q + kTokens * kHeads * kHeadDim, *v = k + kTokens * kHeadDim, slopes[kHeads] = {0, 0.1f};
+    path.attention({q, k, v, q, slopes, starts, positions, pages, cache.data(), out, false, 1, kPages, kHeads, 1, kHeadDim, 0, 1});
+    return kTokens * kHeads * kHeadDim;
+  }
+  if (kernel == kInt4 + 2) {
+    const Row row = {0, 1, 2, 0.2f, 50, 0.9f, 0, 1, -1};
+    const int32_t zeros[2] = {};
+    Sample sample = {};
+    path.sample({x.data(), &row, nullptr, zeros, zeros, &sample, 300, 1, 1});
+    out[0] = x[sample.token], out[1] = sample.logprob, out[2] = x[sample.top_ids[0]];
+    return 3;
+  }
+  if (kernel == kInt4 + 3) {
+    constexpr int kGroups = 20, kBytes = kGroups * chunk_bytes(kInt4) / kPanel;
+    const float trials[] = {1, 0, 0.9f, 1};
+    uint8_t blocks[kBytes];
+    path.encode({kInt4, x.data(), trials, blocks, kGroups, 2, 1});
+    for (int i = 0; i < kBytes; ++i) out[i] = blocks[i];
+    return kBytes;
+  }
+  return 0;
+}
+
+}  // namespace jaxllm

@@ -21,8 +21,9 @@ print(tokenizer.decode(ids[0, -1]))""",
 # The prompts fill the whole KV pool, so that all of it is resident.
 _PEAK_MEMORY = """
 import json, resource
-from benchmarks.models import load, weight_bytes
-with load(model, format, kv_cache_tokens=512) as llm:
+import jaxllm
+from benchmarks.models import model_folder, weight_bytes
+with jaxllm.LLM(model_folder(model), quantize=None if format == "bfloat16" else format, kv_cache_tokens=512) as llm:
     llm.generate([list(range(first, first + 240)) for first in (3, 4)], max_tokens=16, ignore_eos=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(json.dumps({"peak": peak, "weights": weight_bytes(llm), "pool": llm._runner._state.cache.nbytes}))"""

@@ -108,7 +108,14 @@ def main(arguments: list[str] | None = None) -> int:
         print("transformers is left out, as it is not installed")
     plain = math.nan
     for quantize in (None, *args.quantize):
-        options = Options(folder, mesh="1x1", quantize=quantize, prefix_cache=False, max_step_tokens=work.prompt_tokens)
+        options = Options(
+            folder,
+            mesh="1x1",
+            quantize=quantize,
+            prefix_cache=False,
+            speculate=False,
+            max_step_tokens=work.prompt_tokens,
+        )
         with jaxllm.LLM(**vars(options)) as llm:
             result, operations = measure(llm, options, work), prefill_operations(llm.config, work.prompt_tokens)
         decode, prefill = result["decode_tokens_per_second"], result["prefill_tokens_per_second"]

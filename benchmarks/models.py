@@ -36,8 +36,13 @@ def checkpoint(model: str, quantize: str) -> Path:
     return folder
 
 
+def stored(model: str, format: str) -> Path:
+    return model_folder(model) if format == "bfloat16" else checkpoint(model, format)
+
+
 def load(model: str, format: str, **options: object) -> jaxllm.LLM:
-    return jaxllm.LLM(model_folder(model), quantize=None if format == "bfloat16" else format, **options)
+    """Speculation is off unless asked for: a forced output repeats itself, which would flatter lookups."""
+    return jaxllm.LLM(stored(model, format), **{"speculate": False} | options)
 
 
 def weight_bytes(llm: jaxllm.LLM) -> int:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from msgspec.structs import astuple
@@ -23,6 +23,23 @@ from jaxllm.mesh.net.survey import survey
 Ask = Callable[..., list[Any]]
 
 
+class Answers(NamedTuple):
+    rate: float  # tokens a second, from the last prompt's first token on. A draft model reads its prompts in that time
+    drafted: int
+    accepted: int
+    token_ids: list[list[int]]
+
+
+def answer(llm: jaxllm.LLM, prompts: Sequence[str], options: dict) -> Answers:
+    done = llm.chat([[{"role": "user", "content": prompt}] for prompt in prompts], **options)
+    seconds = max(one.timing.total for one in done) - max(one.timing.first_token for one in done)
+    usages = [one.usage for one in done]
+    counts = sum(usage.draft_tokens for usage in usages), sum(usage.accepted_tokens for usage in usages)
+    return Answers(
+        sum(usage.completion_tokens - 1 for usage in usages) / seconds, *counts, [one.token_ids for one in done]
+    )
+
+
 class Process:
     def __init__(self, coordinator: str, count: int, index: int) -> None:
         join(ClusterOptions(coordinator, count, index))
@@ -34,7 +51,8 @@ class Process:
 
         if options.get("mesh") == "1x1":
             options["mesh"] = jax.sharding.Mesh([jax.local_devices()[:1]], ("stage", "tensor"))
-        llm = self.llms[name] = jaxllm.LLM(model, **{"kv_cache_tokens": 2304, "prefix_cache": False} | options)
+        plain = {"kv_cache_tokens": 2304, "prefix_cache": False, "speculate": False}
+        llm = self.llms[name] = jaxllm.LLM(model, **plain | options)
         return llm._runner.description.mesh
 
     def close(self, name: str) -> None:
@@ -43,6 +61,12 @@ class Process:
     def generate(self, name: str, streams: int, prompt: int, tokens: int) -> None:
         prompts = [[3 + (stream + 7 * index) % 200 for index in range(prompt)] for stream in range(streams)]
         self.llms[name].generate(prompts, max_tokens=tokens, temperature=0, ignore_eos=True)
+
+    def compile(self, name: str) -> None:
+        self.llms[name]._runner.compile_all()
+
+    def answer(self, name: str, prompts: list[str], options: dict) -> Answers:
+        return answer(self.llms[name], prompts, options)
 
     def link(self) -> tuple[float, float]:
         hosts = all_hosts()

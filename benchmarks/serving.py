@@ -81,8 +81,8 @@ def main():
     arguments, rng = parser.parse_args(), random.Random(0)
     options = {"kv_cache_tokens": 8192} | ({"quantize": arguments.quantize} if arguments.quantize else {})
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    with Server(arguments.model, *flags) as server, jaxllm.Client(server.ready().address) as client:
-        with jaxllm.LLM(arguments.model, **options) as llm:
+    with Server(arguments.model, "--no-speculate", *flags) as server, jaxllm.Client(server.ready().address) as client:
+        with jaxllm.LLM(arguments.model, speculate=False, **options) as llm:
             compare_throughput(llm, client, arguments, rng)
         compare_cache(client, arguments, rng)
 

@@ -71,8 +71,8 @@ def build_runner(
         small = DeviceRunner(*draft, replace(limits, stages=1), description) if draft else None
         drafter = DraftRunner(small, small.network.model.config, config) if small else None
         runner = DeviceRunner(network, params, limits, description, drafter)
-        for each in filter(None, (runner, small) if serving else ()):
-            each.compile_all()
+        if serving:
+            runner.compile_all()
         return runner
 
     return hosts.together(start)

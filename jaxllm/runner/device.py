@@ -50,8 +50,10 @@ class DeviceRunner:
         self._compiler = ThreadPoolExecutor(1, "jaxllm-compiler")
         self._compiling: dict[int, Future[None]] = {}  # backward passes, by their tokens
 
-    def compile_all(self) -> None:
-        shapes = [*self._buckets, None]
+    def compile_all(self, head: bool = True) -> None:
+        if self._draft:
+            self._draft.runner.compile_all(head=False)
+        shapes = [*self._buckets, None] if head else self._buckets
         with progress("Compiling", len(shapes)) as advance:
             for bucket in shapes:
                 self._compile(bucket)

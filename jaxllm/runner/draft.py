@@ -1,11 +1,15 @@
 """The draft model, whole on the mesh's first device. It needs no exchanges, however many hosts there are."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxllm.engine.step import Runner, Step
+from jaxllm.engine.step import Step
 from jaxllm.models.config import ModelConfig
+
+if TYPE_CHECKING:
+    from jaxllm.runner.device import DeviceRunner
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class DraftRunner:
     one, which can only spoil a guess.
     """
 
-    runner: Runner
+    runner: "DeviceRunner"
     small: ModelConfig
     large: ModelConfig
 

@@ -25,7 +25,7 @@ from jaxllm.engine.drafts.model import RETRY_AFTER, DraftModel
 from jaxllm.engine.generation import MAX_DRAFT, Generation
 from jaxllm.engine.step import Runner, Step
 
-Plan = list[list[int]] | None  # a draft for each request, if any has one, or None to wait for the tokens that are in flight
+Plan = list[list[int]] | None  # a draft for each request, if any has one; None to wait for the tokens in flight
 Decide = Callable[[Callable[[], Plan]], Plan]
 
 _UNLIKELY = 0.2  # a lookup with less of a chance is not worth weighing

@@ -57,10 +57,8 @@ def compare(
         gain = Ratio.of(*([one.rate for one in side] for side in (answers, plain)))
         drafted, accepted = (sum(getattr(one, count) for one in answers) for count in ("drafted", "accepted"))
         same = all(ours.token_ids == theirs.token_ids for ours, theirs in zip(answers, plain, strict=True))
-        print(
-            f"  {title}, {name}: {gain} of {gain.second:.1f} tokens/s; {accepted} of {drafted} drafted tokens accepted; "
-            + ("the same text" if same else "ANOTHER TEXT")
-        )
+        outcome = f"{accepted} of {drafted} drafted tokens accepted; {'the same text' if same else 'ANOTHER TEXT'}"
+        print(f"  {title}, {name}: {gain} of {gain.second:.1f} tokens/s; {outcome}")
 
 
 def one_stream(arguments: argparse.Namespace, sides: Mapping[str, Callable[..., Answers]]) -> None:

@@ -56,6 +56,9 @@ class Kernels(Protocol):
     def take(self, weight: Matrix, layer: jax.Array, ids: jax.Array) -> jax.Array:
         """The rows `ids`, all in range, of that layer's matrix: float32 [len(ids), columns]."""
 
+    def swiglu(self, x: jax.Array, live: jax.Array) -> jax.Array:
+        """[tokens, 2 * width] -> [tokens, width]: SiLU of the first half, times the second."""
+
     def cache(
         self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, exact: bool
     ) -> jax.ShapeDtypeStruct:

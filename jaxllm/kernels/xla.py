@@ -55,6 +55,10 @@ class XlaKernels:
             values = values.reshape(len(ids), GROUP // 2, 2, -1).swapaxes(1, 2).reshape(values.shape)
         return values if not format.quantized else values.swapaxes(1, 2).reshape(len(ids), -1)[:, :columns]
 
+    def swiglu(self, x: jax.Array, live: jax.Array) -> jax.Array:
+        gate, up = jnp.split(x, 2, axis=1)
+        return jax.nn.silu(gate) * up
+
     def cache(
         self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, exact: bool
     ) -> jax.ShapeDtypeStruct:

@@ -49,6 +49,13 @@ class Linear(nnx.Module):
         """The output of each projection."""
         return shard.unfuse(self(x, shard), self.weight.declaration.rows)
 
+    def gated(self, x: jax.Array, activation: str, shard: Shard) -> jax.Array:
+        """Of two projections of one size: the activation of the first, times the second."""
+        if activation == "silu":
+            return shard.kernels.swiglu(self(x, shard), shard.live)
+        gate, up = self.split(x, shard)
+        return ACTIVATIONS[activation](gate) * up
+
 
 class RMSNorm(nnx.Module):
     """Over x's last dimension, which is the logical `axis`."""

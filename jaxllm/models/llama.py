@@ -9,7 +9,7 @@ from jaxllm.base.jsonfile import Settings
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.declarations import Stored
 from jaxllm.models.decoder import Attend, Decoder
-from jaxllm.models.layers import ACTIVATIONS, Linear, RMSNorm, Vocabulary
+from jaxllm.models.layers import Linear, RMSNorm, Vocabulary
 from jaxllm.models.rope import read_rope
 from jaxllm.models.settings import MAX_HEAD_DIM, MAX_LAYERS, even_head_dim, read_activation, read_kv_heads
 from jaxllm.models.shard import Shard
@@ -85,8 +85,7 @@ class Llama(Decoder):
         if self.config.qk_norm:
             q, k = self.q_norm(q, shard), self.k_norm(k, shard)
         x += self.out(attend(q, k, v), shard)
-        gate, up = self.gate_up.split(self.mlp_norm(x, shard), shard)
-        return x + self.down(ACTIVATIONS[self.config.activation](gate) * up, shard)
+        return x + self.down(self.gate_up.gated(self.mlp_norm(x, shard), self.config.activation, shard), shard)
 
     def head(self, x: jax.Array, shard: Shard) -> jax.Array:
         return self.vocabulary.logits(self.final_norm(x, shard), shard)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.kernels.interface import Kernels, Matrix
+from jaxllm.kernels.xla import XlaKernels
 
 ROW_BLOCK = 2048  # rows of a matrix that are unpacked at once
 QUERY_BLOCK = 128  # queries whose scores are held at once
@@ -33,6 +34,8 @@ class DifferentiableKernels:
 
         linear.defvjp(lambda x, *frozen: (linear(x, *frozen), frozen), backward)
         return linear(x, weight, layer, live)
+
+    swiglu = XlaKernels.swiglu
 
     def _transposed(self, grad: jax.Array, weight: Matrix, layer: jax.Array) -> jax.Array:
         """grad @ the layer's matrix."""

@@ -1,5 +1,7 @@
 """Every CPU kernel set, on every instruction set that this processor has, against NumPy."""
 
+import jax
+import numpy as np
 import pytest
 
 from jaxllm.kernels.native import library
@@ -30,6 +32,15 @@ def test_attention(kernels, options):
 
 def test_a_group_with_an_outlier_keeps_its_small_values(kernels):
     cases.check_outliers(kernels)
+
+
+def test_swiglu(kernels):
+    x = np.random.default_rng(0).normal(0, 4, (300, 2 * 37)).astype(np.float32)
+    x[0, :5] = [0, 100, -100, -1e30, np.nan]
+    gate, up = np.split(x[:290].astype(np.float64), 2, axis=1)
+    out = np.asarray(jax.jit(kernels.swiglu)(x, 290))
+    np.testing.assert_allclose(out[:290], gate * (1 + np.tanh(gate / 2)) / 2 * up, rtol=1e-6, atol=1e-6)
+    assert np.isfinite(out[290:]).all()
 
 
 @pytest.mark.parametrize("exact", [False, True])

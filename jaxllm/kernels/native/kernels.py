@@ -44,6 +44,10 @@ class NativeKernels:
         operands = weight.parts[0], _ints(layer), _ints(ids)
         return call(*operands, path=self.path, format=_format(weight), rows=np.int32(weight.layout.rows))
 
+    def swiglu(self, x: jax.Array, live: jax.Array) -> jax.Array:
+        call = native_call("swiglu", jax.ShapeDtypeStruct((len(x), x.shape[1] // 2), np.float32))
+        return call(_floats(x), _ints(live), path=self.path, threads=np.int32(self.threads)).astype(x.dtype)
+
     def cache(
         self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, exact: bool
     ) -> jax.ShapeDtypeStruct:

@@ -16,7 +16,8 @@ from jaxllm.base.host import usable_cores
 FORMAT_CODES = ("float32", "bfloat16", "float16", "int8", "int4")  # in the order of kernels.h
 PATH_VARIABLE = "JAXLLM_CPU_PATH"
 PATHS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # the fastest first
-CHECKED = (*(f"{format} product" for format in FORMAT_CODES), "attention", "sampler", "quantizer")  # as in check.cc
+# In the order of check.cc.
+CHECKED = (*(f"{format} product" for format in FORMAT_CODES), "attention", "sampler", "quantizer", "gate")
 
 log = logging.getLogger(__name__)
 

@@ -6,5 +6,6 @@
 #include "encode.h"
 #include "linear.h"
 #include "sample.h"
+#include "swiglu.h"
 
-constexpr Path kPath = {sample, linear, attention, take, encode};
+constexpr Path kPath = {sample, linear, attention, take, encode, swiglu};

@@ -67,6 +67,10 @@ int exercise(const Path& path, int kernel, float* out) {
     for (int i = 0; i < kBytes; ++i) out[i] = blocks[i];
     return kBytes;
   }
+  if (kernel == kInt4 + 4) {
+    path.swiglu({x.data(), out, 2, kRows, 1});
+    return 2 * kRows;
+  }
   return 0;
 }
 

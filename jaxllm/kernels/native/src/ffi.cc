@@ -61,6 +61,15 @@ ffi::Error take(Stack stack, Int layer, Ints ids, ffi::Result<Floats> out, std::
   return ffi::Error::Success();
 }
 
+ffi::Error swiglu(Floats x, Int live, ffi::Result<Floats> out, std::string_view path, int32_t threads) {
+  const int tokens = out->dimensions()[0], width = out->dimensions()[1];
+  if (x.element_count() != 2 * out->element_count()) return invalid("size", x.element_count());
+  const Swiglu call = {x.typed_data(), out->typed_data(), std::clamp(*live.typed_data(), 0, tokens), width, resolve(threads)};
+  resolve(path)->swiglu(call);
+  std::fill(call.out + size_t(call.tokens) * width, call.out + out->element_count(), 0.f);
+  return ffi::Error::Success();
+}
+
 ffi::Error check_batch(const Attention& call, int tokens, int pool_pages) {
   if (call.starts[0] != 0) return invalid("first start", call.starts[0]);
   for (int sequence = 0; sequence < call.sequences; ++sequence) {
@@ -139,6 +148,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_linear, linear,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_take, take,
                               ffi::Ffi::Bind().Arg<Stack>().Arg<Int>().Arg<Ints>().Ret<Floats>()
                                   .Attr<std::string_view>("path").Attr<int32_t>("format").Attr<int32_t>("rows"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_swiglu, swiglu,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Int>().Ret<Floats>()
+                                  .Attr<std::string_view>("path").Attr<int32_t>("threads"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, attention,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Int>()

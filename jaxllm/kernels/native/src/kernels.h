@@ -63,6 +63,12 @@ struct Linear {
   int strips() const { return weight.panels(); }  // the tasks for each batch of tokens
 };
 
+struct Swiglu {
+  const float* x;  // [tokens, 2, width]
+  float* out;
+  int tokens, width, threads;
+};
+
 struct Attention {
   const float *q, *k, *v, *rotation, *slopes;  // rotation may be null
   const int32_t *starts, *positions, *pages;
@@ -119,6 +125,7 @@ struct Path {
   void (*attention)(const Attention&);
   void (*take)(const Matrix&, int row, float* out);
   void (*encode)(const Encode&);
+  void (*swiglu)(const Swiglu&);
 };
 
 extern const Path kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;

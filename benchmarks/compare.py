@@ -82,7 +82,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["135m", "360m"])
     for name, choices in {"tables": tables, "formats": FORMATS, "works": WORKS}.items():
-        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=list(choices))
+        usual = [choice for choice in choices if choice != "document"]  # which takes minutes for each pair
+        parser.add_argument(f"--{name}", nargs="+", choices=choices, default=usual)
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--chart", type=Path, help="draw the speed table into this .svg or .png file")
     arguments = parser.parse_args()

@@ -80,6 +80,10 @@ class Context:
         """Greedy tokens [streams, count] for prompts of one length, whose first `cached` tokens are in the cache."""
         api.llama_memory_seq_rm(api.llama_get_memory(self._handle), -1, cached, -1)
         tokens, position, chosen = np.array(prompts)[:, cached:], cached, []
+        while tokens.size > MAX_BATCH:
+            piece, tokens = np.hsplit(tokens, [MAX_BATCH // len(tokens)])
+            self._decode(piece, position, every=False)
+            position += piece.shape[1]
         for _ in range(count):
             logits = self._decode(tokens, position, every=False)
             position += tokens.shape[1]

@@ -40,7 +40,9 @@ WORKS = {
     "long": Work("Decode, 2,048 tokens of context", 1, 1, 24, context=2048),
     "batch": Work("Decode, 16 streams", 16, 1, 12, settings=("plain", "flash", "flash, unified KV")),
     "prefill": Work("Prefill, 512 tokens", 1, 512, 1, settings=("plain", "flash", "flash, ubatch 128")),
+    "document": Work("Prefill, 8,000 tokens", 1, 8000, 1),
 }
+TRIAL_PROMPT, TRIAL_OUTPUT = 2048, 16  # most tokens of a run that only picks llama.cpp's settings
 
 
 def compare_speed(model: str, format: str, works: Sequence[str], pairs: int) -> Iterator[tuple[str, Ratio, str]]:
@@ -48,7 +50,7 @@ def compare_speed(model: str, format: str, works: Sequence[str], pairs: int) -> 
     peer = llamacpp.Model(gguf_file(model, FORMATS[format]))
     for name in works:
         work = WORKS[name]
-        with load(model, format, prefix_cache=bool(work.context), kv_cache_tokens=4096) as llm:
+        with load(model, format, prefix_cache=bool(work.context), kv_cache_tokens=4096 + work.prompt) as llm:
             yield name, *_compare(llm, peer, work, pairs)
     peer.close()
 
@@ -66,11 +68,14 @@ def _compare(llm: jaxllm.LLM, peer: llamacpp.Model, work: Work, pairs: int) -> t
         context = llamacpp.Context(peer, usable_cores(), work.streams, length + work.output, **SETTINGS[name])
         contexts.append(context)
         context.generate([prompt[: work.context or 16] for prompt in prompts], 1)
-        trials.append(rate(partial(context.generate, prompts, work.output, work.context), work.tokens))
+        short = [prompt[: work.context + TRIAL_PROMPT] for prompt in prompts]
+        trials.append(rate(partial(context.generate, short, min(work.output, TRIAL_OUTPUT), work.context), 1))
     rounds = [[trial() for trial in trials] for _ in range(1 if work.prompt > 1 else 3)]
     best = int(np.max(rounds, axis=0).argmax())
-    ours()
-    ratio = alternate(rate(ours, work.tokens), trials[best], pairs)
+    llm._runner.compile_all()
+    llm.generate([prompt[: work.context + 1] for prompt in prompts], max_tokens=2)
+    theirs = partial(contexts[best].generate, prompts, work.output, work.context)
+    ratio = alternate(rate(ours, work.tokens), rate(theirs, work.tokens), pairs)
     for context in contexts:
         context.close()
     return ratio, work.settings[best]

@@ -128,6 +128,15 @@ def unequal():
         return {"layers": list(map(len, llm._runner.network.plan.layers)), "tokens": tokens(llm)}
 
 
+def drafting():
+    """The first process's clock stands still, so by its own the other would choose other drafts."""
+    with jaxllm.LLM(folder / "llama", mesh="1x2", links="xla", draft_model=folder / "llama", **SMALL) as llm:
+        if me == 0:
+            llm._engine._scheduler.speculator._clock = lambda: 0.0
+        done = llm.generate(PROMPTS[2], max_tokens=30, seed=1, ignore_eos=True)
+        return {"holds it": bool(llm._runner._draft), "answer": [done.token_ids, done.usage.accepted_tokens]}
+
+
 def choices():
     """On a slow link and on a fast one. Real timings would make the choice depend on the machine."""
     found = []

@@ -16,7 +16,7 @@ from tests.cluster.processes import JAXLLM, run_together
 
 # A process gets its virtual devices for its first mesh, so the largest comes first.
 ON_TWO = ["bloom 2x4", "llama 1x2", "llama 2x2 xla"]  # `conversation` and `unequal` run llama on 2x1
-SCRIPTS = ["mistakes", "conversation", "unequal", "choices", "own_files", "training", "alone", "example"]
+SCRIPTS = ["mistakes", "conversation", "unequal", "drafting", "choices", "own_files", "training", "alone", "example"]
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +98,13 @@ def test_other_meshes_give_the_tokens_of_one_process(folder, expected, count, ca
 
 def test_unequal_stages_from_folders_that_hold_only_their_own_files(two, expected):
     assert two[0]["unequal"] == two[1]["unequal"] == {"layers": [3, 1], "tokens": expected["llama"]}
+
+
+def test_the_first_process_drafts_for_all(two, llm):
+    (tokens, accepted), other = (own["drafting"]["answer"] for own in two)
+    assert other == [tokens, accepted] and accepted > 10
+    assert tokens == llm.generate(script.PROMPTS[2], max_tokens=30, seed=1, ignore_eos=True).token_ids
+    assert [own["drafting"]["holds it"] for own in two] == [True, False]
 
 
 def test_a_slow_link_gets_stages_and_a_fast_one_a_tensor_split(two):

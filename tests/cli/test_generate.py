@@ -43,6 +43,14 @@ def test_stats_of_a_call_that_samples_nothing(run, tiny_llama):
     assert status == 0 and " kB   of one token" in table
 
 
+@pytest.mark.parametrize("links", ["native", pytest.param("xla", marks=pytest.mark.slow)])
+def test_stats_give_a_steps_traffic_to_its_first_token(run, tiny_llama, links):
+    flags = ("--model", tiny_llama, "--mesh", "1x2", "--links", links, "--max-tokens", 20, "--stats")
+    status, _, table = run("generate", "a" * 20, *flags, "--temperature", 0, "--logit-bias", '{"67": 100}')
+    free = [line.split()[0] for line in table.splitlines() if line.endswith(" 0 B")]
+    assert status == 0 and 5 < len(free) < 19 and not {"1", "2"} & set(free)
+
+
 def test_chat_keeps_the_conversation(run, tiny_llama, llm):
     messages, expected = [{"role": "system", "content": "Be brief"}], ""
     for line in ("Hello", "Paris?"):

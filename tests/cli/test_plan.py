@@ -33,6 +33,18 @@ def test_a_config_that_names_no_dtype_is_taken_as_16_bits(plan, declared):
     assert status == 0 and "16-bit weights assumed" in out and " 44.1 GB " in out
 
 
+def test_a_draft_model_takes_room_on_the_first_device(plan, tmp_path):
+    (tmp_path / "small").mkdir()
+    (tmp_path / "small" / "config.json").write_text(json.dumps(LLAMA_3_70B | {"num_hidden_layers": 1}))
+    flags = "--devices 8 --memory 24GB --mesh 1x8"
+    reports = [
+        json.loads(plan(LLAMA_3_70B, f"{flags} --json {more}")[1]) for more in ("", f"--draft-model {tmp_path}/small")
+    ]
+    alone, drafting = ([device["kv_tokens"] for device in report["meshes"][0]["devices"]] for report in reports)
+    assert drafting[1:] == alone[1:]
+    assert (alone[0] - drafting[0]) * 40_960 == pytest.approx(2.957e9 * 8.5 / 8, rel=0.01)  # its weights, in int8
+
+
 def test_latency_and_bandwidth_decide_the_split(plan):
     hosts = "--platform cpu --devices 4 --memory 64GB --quantize int8"
     assert "--mesh 4x1" in (out := plan(LLAMA_3_70B, hosts)[1]) and "Predicted" not in out

@@ -24,9 +24,9 @@ IMPATIENT = "from jaxllm.cluster import fixed; from jaxllm.cli.main import main;
 
 
 @contextmanager
-def served(model, mesh, count, other=JAXLLM, links="auto"):
+def served(model, mesh, count, other=JAXLLM, links="auto", more=()):
     """The hosts are unlike: the first has other threads and instructions than the rest. Yields while they load."""
-    first, *rest = ([*flags, f"--links={links}"] for flags in cluster_flags(count))
+    first, *rest = ([*flags, f"--links={links}", *more] for flags in cluster_flags(count))
     with ExitStack() as stack:
         others = []
         for flags in rest:
@@ -34,9 +34,8 @@ def served(model, mesh, count, other=JAXLLM, links="auto"):
             others.append(subprocess.Popen(list(words), stderr=subprocess.PIPE, text=True, env=environment()))
             stack.enter_context(others[-1])
             stack.callback(others[-1].kill)
-        server = stack.enter_context(
-            Server(model, *FLAGS, "--threads=4", "--mesh", mesh, *first, env=environment(JAXLLM_CPU_PATH="portable"))
-        )
+        env = environment(JAXLLM_CPU_PATH="portable", JAX_LOG_COMPILES="1" if more else "0")
+        server = stack.enter_context(Server(model, *FLAGS, "--threads=4", "--mesh", mesh, *first, env=env))
         yield server, others
 
 
@@ -46,7 +45,16 @@ def client_of(server):
 
 @pytest.mark.parametrize("links", ["native", "xla"])
 def test_every_kind_of_step_crosses_hosts_and_sigterm_to_all_drains(tiny_llama, llm, links):
-    with served(tiny_llama, "2x2", 2, links=links) as (server, (other,)), client_of(server) as client:
+    drafts = [f"--draft-model={tiny_llama}"] * (links == "native")
+    with served(tiny_llama, "2x2", 2, links=links, more=drafts) as (server, (other,)), client_of(server) as client:
+        if drafts:
+            done = client.generate([5, 6], max_tokens=20, seed=1, ignore_eos=True)
+            assert (
+                done.usage.accepted_tokens
+                and done.text == llm.generate([5, 6], max_tokens=20, seed=1, ignore_eos=True).text
+            )
+            server.wait_for("method=Generate")
+            assert ["Compiling jit" in part for part in "".join(server.log).split("ready: ")] == [True, False]
         prompts = [random_ids(length, length) for length in (3, 9, 20)]
         options = {"max_tokens": 12, "seed": 1, "repetition_penalty": 1.3}
         got, wanted = (model.generate(prompts, **options) for model in (client, llm))

@@ -38,6 +38,12 @@ def test_stages_follow_speed_within_memory(config):
     assert layers(config, member("a", speed=2, memory=1.2), member("b")) == {"a": 10, "b": 20}
 
 
+def test_room_is_kept_for_a_draft_model(config):
+    pair = member("a", speed=2, memory=2.2), member("b")
+    seats = assign(config, Options(), pair, draft_bytes=GB).seats
+    assert [len(seat.layers) for seat in seats] == [10, 20] != list(layers(config, *pair).values())
+
+
 def test_measured_links_change_the_mesh_but_not_which_workers_are_wanted(config):
     a, b = pair = [member(name, speed=1e10) for name in "ab"]
     before = assign(config, Options(), pair)

@@ -20,9 +20,15 @@ WORKER = ("--heartbeat-interval=0.4", "--threads=1", "--memory=1GB")
 REQUESTS = workload(4, 80)
 
 
-@pytest.fixture(scope="module", params=["native", "xla"])
+@pytest.fixture(scope="module")
 def links(request):
     return f"--links={request.param}"
+
+
+def pytest_generate_tests(metafunc):
+    """Gloo takes part in the kills. The other faults are the leader's business, whatever the links."""
+    marks = () if "killed" in metafunc.function.__name__ else pytest.mark.slow
+    metafunc.parametrize("links", ["native", pytest.param("xla", marks=marks)], indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")
@@ -124,16 +130,17 @@ def test_a_frozen_worker_that_wakes_with_an_old_mesh(cluster, expected):
         cluster.serves_on("a", "b")
 
 
-def test_a_restarted_leader_a_kill_during_loading_and_a_tensor_split(cluster, expected, links):
+def test_a_restarted_leader_a_kill_during_loading_a_tensor_split_and_a_draft_model(cluster, expected, links):
     cluster.leader.stop()
     until(lambda: len(cluster.processes()) == 2)  # the runners are gone
-    cluster.start_leader(*FLAGS, links, "--mesh=1x2")
+    cluster.start_leader(*FLAGS, links, "--mesh=1x2", *["--draft-model=model"] * ("native" in links))
     cluster.leader.wait_for("forming mesh 1x2")
     cluster.runner("a").kill()
     assert cluster.serves_on("a", "b").runtime.mesh == "1x2"
     assert "lost its runner" in "".join(cluster.leader.log).partition("formed mesh")[0]
     with undisturbed(cluster, expected):
         cluster.runner("b").kill()
+    assert cluster.leader.metrics()["jaxllm_accepted_tokens_total"] > 0
 
 
 def test_without_workers_requests_wait_and_then_are_unavailable(cluster, expected):

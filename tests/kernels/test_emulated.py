@@ -62,6 +62,8 @@ def kernels(request, tmp_path_factory):
     tools = compiler[:1] + emulator
     if platform.machine() != "x86_64" or not SOURCES.is_dir() or not all(map(shutil.which, tools)):
         pytest.skip(f"needs the sources, an x86-64 machine and {' and '.join(tools)}")
+    if request.param in library.runnable_paths():
+        pytest.skip("test_kernel_sets.py runs it on the processor itself")
     driver = tmp_path_factory.mktemp("driver") / request.param
     flags = ["-std=c++17", "-ffp-contract=off", "-pthread", "-w", f'-DSOURCE="{request.param}.cc"', f"-DPATH={symbol}"]
     subprocess.run([*compiler, *flags, f"-I{SOURCES}", HERE / "emulated/driver.cc", "-o", driver], check=True)

@@ -88,6 +88,18 @@ def test_every_choice_stops_at_the_templates_end_token(llm):
     assert [[(c.token_ids, c.finish_reason) for c in chunks] for chunks in results] == [[([2], "stop")]] * 3
 
 
+def test_drafted_tokens_are_counted_alike_everywhere(server, api, client):
+    before, options = server.metrics(), {"max_tokens": 40, "temperature": 0, "logit_bias": {9: 100}}
+    details = api.completions.create(model="tiny", prompt=[9] * 20, n=2, **options).usage.completion_tokens_details
+    usage = client.generate([9] * 20, **options).usage
+    server.wait_for(r"method=Generate .* prompt_tokens=20 .* completion_tokens=40")
+    drafted, accepted = (
+        server.metrics()[n] - before[n] for n in (f"jaxllm_{k}_tokens_total" for k in ("draft", "accepted"))
+    )
+    assert drafted == accepted == details.accepted_prediction_tokens + usage.accepted_tokens
+    assert details.rejected_prediction_tokens == 0 and usage.draft_tokens == usage.accepted_tokens > 0
+
+
 def test_cached_tokens_and_metrics(server, api):
     before = server.metrics()
     request = {"model": "tiny", "prompt": random_ids(40, 91), "max_tokens": 3, "extra_body": {"ignore_eos": True}}

@@ -144,7 +144,7 @@ class Ready(Message, frozen=True):
     description: Description
 
     def __post_init__(self) -> None:
-        sizes = astuple(replace(self.limits, draft_context=self.limits.draft_context + 1))
+        sizes = astuple(replace(self.limits, draft_context=self.limits.draft_context + 1))  # which alone may be 0
         if not all(0 < size < 2**31 for size in sizes):
             raise ValueError(f"no runner has {self.limits}")
 

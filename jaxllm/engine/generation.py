@@ -61,6 +61,7 @@ class Generation(Request):
         self._awaited_row = 0  # of the last step that samples for it
         self._first_token: float | None = None
         self.draft: list[int] = []  # that its last step checks
+        self.lost_draft_steps = 0  # of the draft model, that it was in and that never ended
         self._drafted = self._accepted = 0
 
     @property

@@ -165,7 +165,8 @@ class Scheduler:
         decoding = sorted((r for r in ready if self._left(r) == 1), key=lambda request: request.last_step)
         decoding = decoding[: -(-len(self.running) // self.limits.stages)]
         prefilling = [request for request in ready if self._left(request) > 1] or self._admit()
-        if (drafts := [] if prefilling else self._drafts(decoding)) is None:
+        drafts = [] if prefilling else self._drafts(decoding)
+        if drafts is None:  # they will pay, once the tokens in flight are known
             return
         for request, draft in zip_longest(decoding, drafts):
             self._give(batch, request, draft=draft)
@@ -177,7 +178,7 @@ class Scheduler:
 
     def _drafts(self, decoding: list[Request]) -> Plan:
         """A draft gets a page of its own only if that leaves one for each running request."""
-        generations = [request for request in decoding if isinstance(request, Generation)]
+        generations = [request for request in decoding if isinstance(request, Generation)]  # all or none
         if not self.speculator or not generations or not self.speculator.has_ideas(generations):
             return []
         for request in generations:

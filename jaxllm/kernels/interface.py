@@ -56,6 +56,9 @@ class Kernels(Protocol):
     def take(self, weight: Matrix, layer: jax.Array, ids: jax.Array) -> jax.Array:
         """The rows `ids`, all in range, of that layer's matrix: float32 [len(ids), columns]."""
 
+    def normalize(self, x: jax.Array, eps: float, centred: bool, live: jax.Array) -> jax.Array:
+        """float32 [tokens, ...]: the last axis, less its mean if `centred`, over its root mean square."""
+
     def swiglu(self, x: jax.Array, live: jax.Array) -> jax.Array:
         """[tokens, 2 * width] -> [tokens, width]: SiLU of the first half, times the second."""
 

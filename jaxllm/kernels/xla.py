@@ -55,6 +55,11 @@ class XlaKernels:
             values = values.reshape(len(ids), GROUP // 2, 2, -1).swapaxes(1, 2).reshape(values.shape)
         return values if not format.quantized else values.swapaxes(1, 2).reshape(len(ids), -1)[:, :columns]
 
+    def normalize(self, x: jax.Array, eps: float, centred: bool, live: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
+        x = x - x.mean(axis=-1, keepdims=True) if centred else x
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
     def swiglu(self, x: jax.Array, live: jax.Array) -> jax.Array:
         gate, up = jnp.split(x, 2, axis=1)
         return jax.nn.silu(gate) * up

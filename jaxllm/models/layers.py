@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.mesh.rules import RULES
@@ -60,6 +59,8 @@ class Linear(nnx.Module):
 class RMSNorm(nnx.Module):
     """Over x's last dimension, which is the logical `axis`."""
 
+    centred = False
+
     def __init__(
         self, name: str, eps: float, axis: str = "hidden", place: Place = "layers", bias: bool = False
     ) -> None:
@@ -69,19 +70,15 @@ class RMSNorm(nnx.Module):
         self.bias = _weight((Stored(name, axis),), "bias", place=place) if bias else None
 
     def __call__(self, x: jax.Array, shard: Shard) -> jax.Array:
-        x = x.astype(jnp.float32)
-        x *= jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
-        x *= self.weight.get_value()[shard.slot]
+        x = shard.kernels.normalize(x, self.eps, self.centred, shard.live) * self.weight.get_value()[shard.slot]
         return (x if self.bias is None else x + self.bias.get_value()[shard.slot]).astype(shard.dtype)
 
 
 class LayerNorm(RMSNorm):
+    centred = True
+
     def __init__(self, name: str, eps: float, axis: str = "hidden", place: Place = "layers", bias: bool = True) -> None:
         super().__init__(name, eps, axis, place, bias)
-
-    def __call__(self, x: jax.Array, shard: Shard) -> jax.Array:
-        x = x.astype(jnp.float32)
-        return super().__call__(x - x.mean(axis=-1, keepdims=True), shard)
 
 
 class Positions(nnx.Module):

@@ -35,7 +35,7 @@ class DifferentiableKernels:
         linear.defvjp(lambda x, *frozen: (linear(x, *frozen), frozen), backward)
         return linear(x, weight, layer, live)
 
-    swiglu = XlaKernels.swiglu
+    normalize, swiglu = XlaKernels.normalize, XlaKernels.swiglu
 
     def _transposed(self, grad: jax.Array, weight: Matrix, layer: jax.Array) -> jax.Array:
         """grad @ the layer's matrix."""

@@ -1,6 +1,7 @@
 """From options to a running engine."""
 
 import logging
+from dataclasses import replace
 
 from jaxllm.base.options import Options, Serving, public_name
 from jaxllm.engine.engine import Engine
@@ -20,6 +21,8 @@ def start_engine(options: Options, serving: Serving | None = None) -> Engine:
 def load_model(options: Options, serving: bool) -> tuple[Runner, Intake]:
     """Every process of the mesh calls it, and each gets a tokenizer."""
     hosts = all_hosts(options.mesh)
+    if hosts.index:  # only the first process drafts
+        options = replace(options, draft_model=None)
     opened = hosts.together(lambda: open_model(options))
     tokenizer = hosts.together(lambda: open_tokenizer(opened))
     if not serving:  # in a script every process tokenizes, and one that could not would leave the others waiting

@@ -130,7 +130,9 @@ def unequal():
 
 def drafting():
     """The first process's clock stands still, so by its own the other would choose other drafts."""
-    with jaxllm.LLM(folder / "llama", mesh="1x2", links="xla", draft_model=folder / "llama", **SMALL) as llm:
+    with jaxllm.LLM(
+        folder / "llama", mesh="1x2", links="xla", draft_model=folder / ["llama", "nowhere"][me], **SMALL
+    ) as llm:
         if me == 0:
             llm._engine._scheduler.speculator._clock = lambda: 0.0
         done = llm.generate(PROMPTS[2], max_tokens=30, seed=1, ignore_eos=True)

@@ -13,15 +13,18 @@ from tests import tiny
 
 SMALL = {"max_step_tokens": 16, "kv_cache_tokens": 160, "max_context": 112}
 WINDOWED = {"model_type": "mistral", "sliding_window": 21}
+WIDE = {"hidden_size": 1100, "num_hidden_layers": 2}  # XLA sums a large array in another order than a small one
 slow = pytest.mark.slow
 CASES = {
     "float32": (tiny.LLAMA, {"dtype": "float32"}),
-    "int8-window": (tiny.LLAMA | WINDOWED, {"quantize": "int8"}),
+    "int8-window": (tiny.LLAMA | WINDOWED | WIDE, {"quantize": "int8"}),
     "bloom-2x2": (tiny.BLOOM, {"dtype": "float32", "mesh": "2x2"}),
     "int4": (tiny.LLAMA, {"quantize": "int4"}),
     "opt-16-bit": (tiny.OPT, {}),
     "xla-window": (tiny.LLAMA | WINDOWED, {"dtype": "float32", "kernels": "xla"}),
     "3x1": (tiny.LLAMA, {"quantize": "int8", "mesh": "3x1", "links": "native"}),
+    "1x5": (tiny.LLAMA | WIDE, {"dtype": "float32", "mesh": "1x5", "links": "native"}),
+    "1x5-xla-links": (tiny.LLAMA | WIDE, {"dtype": "float32", "mesh": "1x5"}),
     "1x3": (tiny.GPT2, {"quantize": "int8", "mesh": "1x3", "sync_dtype": "int8"}),
 }
 SAMPLINGS = [

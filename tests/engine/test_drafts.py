@@ -217,6 +217,22 @@ def test_a_mesh_that_is_lost_while_drafting_loses_no_token():
     assert outcome(request) == plain([1, 2, 3], 400, 0, max_tokens=60)
 
 
+def test_a_request_that_crashes_the_draft_model_goes_on_without_it():
+    engine, crashes = engine_of(repeats=0, misses=0), []
+    request = ask(engine, [1, 2, 3], max_tokens=60)
+
+    def crash(step):
+        crashes.append(step)
+        raise MeshLost(crashed=False)
+
+    for _ in range(3):
+        runner = TimedRunner(ROOMY, 0, misses=0)
+        runner.draft = crash
+        engine.replace_runner(runner)
+        drain(engine)
+    assert len(crashes) == 2 and outcome(request) == plain([1, 2, 3], 400, 0, max_tokens=60)
+
+
 def test_a_row_after_a_wrong_draft_may_be_nan():
     engine = engine_of(repeats=0.9)
     collect = engine.runner.collect

@@ -34,6 +34,19 @@ def test_a_group_with_an_outlier_keeps_its_small_values(kernels):
     cases.check_outliers(kernels)
 
 
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("shape", [(4, 3, 37), (70, 1030)])
+def test_normalize(kernels, centred, shape):
+    x = np.random.default_rng(0).normal(3, 2, shape).astype(np.float32)
+    x[1] = 0
+    shifted = x.astype(np.float64) - centred * x.mean(axis=-1, keepdims=True, dtype=np.float64)
+    out = np.asarray(jax.jit(kernels.normalize, static_argnums=(1, 2))(x, 0.1, centred, len(x) - 1))
+    np.testing.assert_allclose(
+        out[:-1], (shifted / np.sqrt((shifted**2).mean(-1, keepdims=True) + 0.1))[:-1], atol=5e-6
+    )
+    assert np.isfinite(out[-1]).all()
+
+
 def test_swiglu(kernels):
     x = np.random.default_rng(0).normal(0, 4, (300, 2 * 37)).astype(np.float32)
     x[0, :5] = [0, 100, -100, -1e30, np.nan]

@@ -23,6 +23,7 @@ _BOUNDS = (0.2, 0.4, 0.6, 0.8, 0.95)
 _PRIORS = (0.3, 0.5, 0.65, 0.8, 0.92, 0.98, 0.75)
 _ANY = -1
 RETRY_AFTER = 128  # tokens without a draft, after which past misses no longer count
+_MAX_LOST = 2  # steps, after which a request is taken to crash the draft model, and goes on without it
 _MAX_LAG = 32  # tokens to read first, for each one that the request may yet generate
 
 
@@ -47,7 +48,7 @@ class DraftModel:
     def room(self, request: Generation) -> int:
         """How many tokens it can guess. Call it first, whenever the request may have changed."""
         known, reader = len(request.tokens), self._follow(request)
-        if known - reader.read > _MAX_LAG * (request.max_length - known):
+        if request.lost_draft_steps >= _MAX_LOST or known - reader.read > _MAX_LAG * (request.max_length - known):
             return 0
         return max(self._limits.draft_context + 1 - known, 0)
 
@@ -62,10 +63,16 @@ class DraftModel:
             if stop - reader.read <= batch.room:
                 request.ask_for_draft(batch, reader.read, guess.tokens)
                 answered.append((reader, guess))
-            elif (stop := reader.read + batch.room) > reader.read:
-                batch.add(request, stop, reader.read, tokens=request.tokens[reader.read : stop])
-            self._wrote(request, reader, stop)
-        for (reader, guess), sample in zip(answered, self._run(batch.step()), strict=True):
+                self._wrote(request, reader, stop)
+            elif batch.room:
+                part = reader.read + batch.room
+                batch.add(request, part, reader.read, tokens=request.tokens[reader.read : part])
+                self._wrote(request, reader, part)
+            request.lost_draft_steps += 1
+        samples = self._run(batch.step())
+        for request, _ in guesses:
+            request.lost_draft_steps -= 1
+        for (reader, guess), sample in zip(answered, samples, strict=True):
             if not math.isnan(logprob := sample["logprob"]):
                 token, grade = int(sample["token"]), bisect(_BOUNDS, math.exp(logprob))
                 guess.add(token, reader.rates[grade])

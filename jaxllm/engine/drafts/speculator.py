@@ -82,7 +82,7 @@ class Speculator:
         guesses = []
         for request, room in zip(requests, rooms, strict=True):
             unseen = request.scheduled + 1 - len(request.tokens)  # 1 if its last token is still in flight
-            guess = self._lookups[request].guess(request.tokens, room and room + unseen)
+            guess = self._lookups[request].guess(request.tokens, room + unseen if room else 0)
             guesses.append(Guess(guess.tokens[unseen:], guess.chances[unseen:]))
         asked = self._to_ask(requests, guesses, rooms)
         if any(request.steps_in_flight for request in requests):
@@ -90,7 +90,7 @@ class Speculator:
             return None if hopeful or any(self._choose(guesses, streams, 0)[1]) else []
         spent = 0.0
         while self._model and (wanted := self._worth_a_step(requests, guesses, asked, streams, spent)):
-            if not spent:
+            if not spent:  # the draft model starts afresh, in place of a lookup
                 guesses = [Guess() if index in wanted else guess for index, guess in enumerate(guesses)]
             before = {index: len(guesses[index].tokens) for index in wanted}
             self._model.extend([(requests[index], guesses[index]) for index in wanted])
@@ -121,15 +121,17 @@ class Speculator:
         """
         if not self._model or not asked:
             return []
-        hoped, steps = list(guesses), 1 if spent else 2
+        first = not spent
+        hoped, steps = list(guesses), 2 if first else 1
+        kept = {index: [] if first else guesses[index].chances for index in asked}
         for index, room in asked.items():
-            guess = hoped[index] = Guess([], list(guesses[index].chances) if spent else [])
+            guess = hoped[index] = Guess([], list(kept[index]))
             for _ in range(min(steps, room)):
                 guess.add(0, self._model.hit_rate(requests[index]))
         rate, counts = self._choose(hoped, streams, spent + steps * self._draft_share(len(asked), len(requests)))
         if rate <= self._choose(guesses, streams, spent)[0]:
             return []
-        return [index for index in asked if counts[index] > (len(guesses[index].tokens) if spent else 0)]
+        return [index for index in asked if counts[index] > len(kept[index])]
 
     def _choose(self, guesses: list[Guess], streams: int, spent: float) -> tuple[float, list[int]]:
         """The most tokens to be expected in a plain step's time, and how much of each guess gives that.

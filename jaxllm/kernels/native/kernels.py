@@ -44,6 +44,12 @@ class NativeKernels:
         operands = weight.parts[0], _ints(layer), _ints(ids)
         return call(*operands, path=self.path, format=_format(weight), rows=np.int32(weight.layout.rows))
 
+    def normalize(self, x: jax.Array, eps: float, centred: bool, live: jax.Array) -> jax.Array:
+        rows = _floats(x).reshape(-1, x.shape[-1])
+        call = native_call("normalize", jax.ShapeDtypeStruct(rows.shape, np.float32))
+        settings = {"path": self.path, "threads": np.int32(self.threads), "eps": np.float32(eps), "centred": centred}
+        return call(rows, _ints(live) * (len(rows) // len(x)), **settings).reshape(x.shape)
+
     def swiglu(self, x: jax.Array, live: jax.Array) -> jax.Array:
         call = native_call("swiglu", jax.ShapeDtypeStruct((len(x), x.shape[1] // 2), np.float32))
         return call(_floats(x), _ints(live), path=self.path, threads=np.int32(self.threads)).astype(x.dtype)

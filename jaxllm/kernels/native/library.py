@@ -17,7 +17,7 @@ FORMAT_CODES = ("float32", "bfloat16", "float16", "int8", "int4")  # in the orde
 PATH_VARIABLE = "JAXLLM_CPU_PATH"
 PATHS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # the fastest first
 # In the order of check.cc.
-CHECKED = (*(f"{format} product" for format in FORMAT_CODES), "attention", "sampler", "quantizer", "gate")
+CHECKED = (*(f"{format} product" for format in FORMAT_CODES), "attention", "sampler", "quantizer", "gate or norm")
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@
 #include "attention.h"
 #include "encode.h"
 #include "linear.h"
+#include "rows.h"
 #include "sample.h"
-#include "swiglu.h"
 
-constexpr Path kPath = {sample, linear, attention, take, encode, swiglu};
+constexpr Path kPath = {sample, linear, attention, take, encode, swiglu, normalize};

@@ -69,7 +69,8 @@ int exercise(const Path& path, int kernel, float* out) {
   }
   if (kernel == kInt4 + 4) {
     path.swiglu({x.data(), out, 2, kRows, 1});
-    return 2 * kRows;
+    path.normalize({x.data(), out + 2 * kRows, 1e-5f, true, 1, kRows, 1});
+    return 3 * kRows;
   }
   return 0;
 }

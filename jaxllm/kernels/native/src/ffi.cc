@@ -61,6 +61,16 @@ ffi::Error take(Stack stack, Int layer, Ints ids, ffi::Result<Floats> out, std::
   return ffi::Error::Success();
 }
 
+ffi::Error normalize(Floats x, Int live, ffi::Result<Floats> out, std::string_view path, int32_t threads, float eps,
+                     bool centred) {
+  const int rows = out->dimensions()[0], width = out->dimensions()[1];
+  if (x.element_count() != out->element_count()) return invalid("size", x.element_count());
+  const Norm call = {x.typed_data(), out->typed_data(), eps, centred, std::clamp(*live.typed_data(), 0, rows), width, resolve(threads)};
+  resolve(path)->normalize(call);
+  std::fill(call.out + size_t(call.rows) * width, call.out + out->element_count(), 0.f);
+  return ffi::Error::Success();
+}
+
 ffi::Error swiglu(Floats x, Int live, ffi::Result<Floats> out, std::string_view path, int32_t threads) {
   const int tokens = out->dimensions()[0], width = out->dimensions()[1];
   if (x.element_count() != 2 * out->element_count()) return invalid("size", x.element_count());
@@ -148,6 +158,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_linear, linear,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_take, take,
                               ffi::Ffi::Bind().Arg<Stack>().Arg<Int>().Arg<Ints>().Ret<Floats>()
                                   .Attr<std::string_view>("path").Attr<int32_t>("format").Attr<int32_t>("rows"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_normalize, normalize,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Int>().Ret<Floats>().Attr<std::string_view>("path")
+                                  .Attr<int32_t>("threads").Attr<float>("eps").Attr<bool>("centred"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_swiglu, swiglu,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Int>().Ret<Floats>()

@@ -63,6 +63,14 @@ struct Linear {
   int strips() const { return weight.panels(); }  // the tasks for each batch of tokens
 };
 
+struct Norm {
+  const float* x;
+  float* out;
+  float eps;
+  bool centred;
+  int rows, width, threads;
+};
+
 struct Swiglu {
   const float* x;  // [tokens, 2, width]
   float* out;
@@ -126,6 +134,7 @@ struct Path {
   void (*take)(const Matrix&, int row, float* out);
   void (*encode)(const Encode&);
   void (*swiglu)(const Swiglu&);
+  void (*normalize)(const Norm&);
 };
 
 extern const Path kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;

@@ -18,6 +18,8 @@ class DifferentiableKernels:
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
+        twin = XlaKernels("cpu")  # whose own work on rows is the same on every platform
+        self.normalize, self.swiglu = twin.normalize, twin.swiglu
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
@@ -34,8 +36,6 @@ class DifferentiableKernels:
 
         linear.defvjp(lambda x, *frozen: (linear(x, *frozen), frozen), backward)
         return linear(x, weight, layer, live)
-
-    normalize, swiglu = XlaKernels.normalize, XlaKernels.swiglu
 
     def _transposed(self, grad: jax.Array, weight: Matrix, layer: jax.Array) -> jax.Array:
         """grad @ the layer's matrix."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import jaxllm
 from jaxllm import InvalidArgument, Sampling
 from tests import tiny
+from tests.cluster.processes import JAXLLM
 
 SMALL = {"max_step_tokens": 16, "kv_cache_tokens": 160, "max_context": 112}
 WINDOWED = {"model_type": "mistral", "sliding_window": 21}
@@ -56,7 +58,11 @@ def plainly(llm):
 def drafting(request, tmp_path_factory):
     config, options = CASES[request.param]
     folder = tiny.write_model(tmp_path_factory.mktemp("model"), config, dtype="float32" if options else "float16")
-    with jaxllm.LLM(folder, draft_model=folder, **SMALL, **options) as llm:
+    draft = folder
+    if options.get("quantize") == "int4":  # which changes random weights too much for an int8 draft to agree
+        draft = tmp_path_factory.mktemp("draft") / "int4"
+        subprocess.run([*JAXLLM, "convert", folder, draft, "--quantize", "int4"], check=True)
+    with jaxllm.LLM(folder, draft_model=draft, **SMALL, **options) as llm:
         yield steady(llm)
 
 
@@ -78,7 +84,7 @@ def check_same(llm, prompts, **options):
 def test_the_answer_is_the_same_to_the_bit_across_page_edges_and_from_the_prefix_cache(drafting, sampling):
     for length in (15, 33):
         (found,) = check_same(drafting, [tiny.random_ids(length, length)], sampling=sampling)
-        assert found.usage.accepted_tokens > 5
+        assert found.usage.accepted_tokens > 15
     assert found.usage.cached_tokens == (0 if sampling.echo else 32)
 
 

@@ -133,14 +133,15 @@ def test_a_frozen_worker_that_wakes_with_an_old_mesh(cluster, expected):
 def test_a_restarted_leader_a_kill_during_loading_a_tensor_split_and_a_draft_model(cluster, expected, links):
     cluster.leader.stop()
     until(lambda: len(cluster.processes()) == 2)  # the runners are gone
-    cluster.start_leader(*FLAGS, links, "--mesh=1x2", *["--draft-model=model"] * ("native" in links))
+    drafts = ["--draft-model=model", "--max-step-tokens=16"] * ("native" in links)  # a step of 4 has no room for any
+    cluster.start_leader(*FLAGS, links, "--mesh=1x2", *drafts)
     cluster.leader.wait_for("forming mesh 1x2")
     cluster.runner("a").kill()
     assert cluster.serves_on("a", "b").runtime.mesh == "1x2"
     assert "lost its runner" in "".join(cluster.leader.log).partition("formed mesh")[0]
     with undisturbed(cluster, expected):
         cluster.runner("b").kill()
-    assert cluster.leader.metrics()["jaxllm_accepted_tokens_total"] > 0
+    assert not drafts or cluster.leader.metrics()["jaxllm_accepted_tokens_total"] > 100
 
 
 def test_without_workers_requests_wait_and_then_are_unavailable(cluster, expected):

@@ -47,6 +47,7 @@ class Load:
     preemptions: int
     prompt_tokens: int
     cached_tokens: int
+    generated_tokens: int
 
 
 class Engine:
@@ -145,6 +146,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             prompt_tokens=scheduler.prompt_tokens,
             cached_tokens=scheduler.cached_tokens,
+            generated_tokens=scheduler.generated_tokens,
         )
 
     def close(self, error: JaxllmError | None = None) -> None:

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from jaxllm.engine.batch import MicroBatch
+from jaxllm.engine.batch import MicroBatch, Piece
 from jaxllm.engine.drafts.speculator import Plan, Speculator
 from jaxllm.engine.generation import MAX_DRAFT, Generation
 from jaxllm.engine.pages import PagePool, pages_for
@@ -34,7 +34,7 @@ class Scheduler:
         self.failed: dict[Request, Exception] = {}
         self.suspects = Suspects()
         self.short_of_pages = False
-        self.steps = self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self.steps = self.preemptions = self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self._turn = 0  # of the next step. Turns go round the lanes, and skip those with no work
         self._prefix_cache = prefix_cache
         self._pinned_when_set_aside = 0  # pages
@@ -127,14 +127,21 @@ class Scheduler:
             request.steps_in_flight -= 1
             try:
                 if not request.done:
-                    request.receive(piece.start, piece.stop, result[piece.output])
-                    if isinstance(request, Generation):  # whose rejected drafts lie from its last token on
-                        self._remember(request, min(piece.stop, len(request.tokens) - 1) // PAGE_SIZE)
+                    self._deliver(piece, result[piece.output])
             except Exception as error:
                 self.failed[request] = error
                 self.pool.forget_pages(request.pages)  # they may be the cause
             if request.done:
                 self.remove(request)
+
+    def _deliver(self, piece: Piece, output: np.ndarray) -> None:
+        if not isinstance(request := piece.request, Generation):
+            return request.receive(piece.start, piece.stop, output)
+        known = len(request.tokens)
+        request.receive(piece.start, piece.stop, output)
+        self.generated_tokens += len(request.tokens) - known
+        computed = min(piece.stop, request.scheduled, len(request.tokens) - 1)  # rejected drafts lie past `scheduled`
+        self._remember(request, computed // PAGE_SIZE)
 
     def _lane_checks_drafts(self) -> bool:
         """Such requests cannot run ahead. The rest wait with them, or two steps would do the work of one."""

@@ -134,6 +134,8 @@ class Description:
     kernels: str
     platform: str
     quantize: str | None
+    stage_layers: tuple[int, ...] = ()  # how many each stage has
+    device_processes: tuple[int, ...] = ()  # the process of each device, stage by stage
 
 
 class Runner(Protocol):

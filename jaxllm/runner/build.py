@@ -64,7 +64,8 @@ def build_runner(
     room = min(hosts.gather(_kv_room(network, params, draft, memory, scratch)))
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving)
     limits = replace(limits, draft_context=min(draft_context, limits.max_context))
-    description = Description(str(shape), kernels, platform, options.quantize)
+    placement = tuple(map(len, network.plan.layers)), tuple(device.process_index for device in mesh.devices.flat)
+    description = Description(str(shape), kernels, platform, options.quantize, *placement)
     network.links.connect()
 
     def start() -> DeviceRunner:

@@ -26,6 +26,7 @@ from jaxllm.serve.connections import Connections
 from jaxllm.serve.openai_reply import Reply, event
 from jaxllm.serve.openai_request import ChatBody, CompletionBody, OpenAIBody, check_model, read_request
 from jaxllm.serve.options import ServerOptions
+from jaxllm.serve.page import page_routes
 from jaxllm.serve.resources import STALL_SECONDS
 from jaxllm.serve.service import Service
 
@@ -163,6 +164,10 @@ def _application(service: Service, connections: Connections) -> Starlette:
     async def health(http: Request) -> Response:
         return JSONResponse({"status": service.state}, 200 if service.state == "serving" else 503)
 
+    async def status(http: Request) -> Response:
+        service.authenticate(http.headers)  # the page asks every second, so this is neither logged nor counted
+        return JSONResponse(service.status(), headers={"cache-control": "no-store"})
+
     async def metrics(http: Request) -> Response:
         encode, content_type = choose_encoder(http.headers.get("accept", ""))
         return Response(encode(service.metrics.registry), headers={"content-type": content_type})
@@ -175,7 +180,9 @@ def _application(service: Service, connections: Connections) -> Starlette:
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/health", health),
+        Route("/status", status),
         Route("/metrics", metrics),
+        *page_routes(),
     ]
     return Starlette(routes=routes, exception_handlers={JaxllmError: _error_response, HTTPException: _error_response})
 

@@ -59,6 +59,7 @@ class Service:
         if self.engine:
             runner = self.engine.runner
             limits = {"max_context": runner.limits.max_context, "max_running": runner.limits.max_running}
+            limits["vocab_size"] = self.engine.intake.config.vocab_size
             status |= {"runtime": asdict(runner.description) | limits, "load": asdict(self.engine.load())}
         return status
 
@@ -70,7 +71,7 @@ class Service:
         began, outcome = time.monotonic(), CallerLeft.code
         self._calls.add(call)
         try:
-            self._authenticate(headers.get("authorization", ""))
+            self.authenticate(headers)
             if len(self._calls) > self._max_calls:
                 raise Overloaded(f"{self._max_calls} calls are in progress, which is the limit; try again later")
             yield call
@@ -102,12 +103,14 @@ class Service:
                 while self._calls:
                     await asyncio.sleep(0.02)
 
-    def _authenticate(self, authorization: str) -> None:
+    def authenticate(self, headers: Mapping[str, str]) -> None:
+        """Anthropic's clients send the key in a header of its own."""
         if self._api_key is None:
             return
-        scheme, _, key = authorization.partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(ascii(key.strip()), ascii(self._api_key)):
-            problem = "is wrong" if authorization else "is missing"
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        if not any(hmac.compare_digest(ascii(key.strip()), ascii(self._api_key)) for key in keys):
+            problem = "is wrong" if scheme or any(keys) else "is missing"
             raise Unauthenticated(f"the API key {problem}; pass api_key, or send 'Authorization: Bearer KEY'")
 
     def _record(self, call: Call, method: str, outcome: str, seconds: float, caller_id: str | None) -> None:

@@ -304,23 +304,29 @@ class Worker(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., devices: _Optional[int] = ..., first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., step_seconds: _Optional[float] = ...) -> None: ...
 
 class Runtime(_message.Message):
-    __slots__ = ("mesh", "platform", "kernels", "quantize", "max_context", "max_running")
+    __slots__ = ("mesh", "platform", "kernels", "quantize", "max_context", "max_running", "vocab_size", "stage_layers", "device_processes")
     MESH_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_PROCESSES_FIELD_NUMBER: _ClassVar[int]
     mesh: str
     platform: str
     kernels: str
     quantize: str
     max_context: int
     max_running: int
-    def __init__(self, mesh: _Optional[str] = ..., platform: _Optional[str] = ..., kernels: _Optional[str] = ..., quantize: _Optional[str] = ..., max_context: _Optional[int] = ..., max_running: _Optional[int] = ...) -> None: ...
+    vocab_size: int
+    stage_layers: _containers.RepeatedScalarFieldContainer[int]
+    device_processes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, mesh: _Optional[str] = ..., platform: _Optional[str] = ..., kernels: _Optional[str] = ..., quantize: _Optional[str] = ..., max_context: _Optional[int] = ..., max_running: _Optional[int] = ..., vocab_size: _Optional[int] = ..., stage_layers: _Optional[_Iterable[int]] = ..., device_processes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "kv_tokens", "kv_tokens_used", "kv_tokens_cached", "steps", "preemptions", "prompt_tokens", "cached_tokens")
+    __slots__ = ("running", "waiting", "kv_tokens", "kv_tokens_used", "kv_tokens_cached", "steps", "preemptions", "prompt_tokens", "cached_tokens", "generated_tokens")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -330,6 +336,7 @@ class Load(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     kv_tokens: int
@@ -339,4 +346,5 @@ class Load(_message.Message):
     preemptions: int
     prompt_tokens: int
     cached_tokens: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_tokens_used: _Optional[int] = ..., kv_tokens_cached: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    generated_tokens: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., kv_tokens_used: _Optional[int] = ..., kv_tokens_cached: _Optional[int] = ..., steps: _Optional[int] = ..., preemptions: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...

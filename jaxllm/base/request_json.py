@@ -63,3 +63,16 @@ class JsonReader:
 
 def parse_object(text: str | bytes, name: str, param: str | None = None) -> dict[str, Any]:
     return JsonReader().object(text, name, param)
+
+
+def json_copy(value: Any, name: str, max_bytes: int | None = None) -> Any:
+    """A copy in JSON's types. A template comes with the model, and must not reach the methods of a caller's objects."""
+    try:
+        text = json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(
+            f"{name} must hold only strings, numbers, lists and dicts ({error})", param=name
+        ) from None
+    if max_bytes and (size := len(text.encode(errors="surrogatepass"))) > max_bytes:
+        raise InvalidArgument(f"{name} has {size} bytes as JSON; the limit is {max_bytes}", param=name)
+    return JsonReader().value(text, name, name)

@@ -39,7 +39,7 @@ def warm_up(llm: LLM, prompt: str) -> None:
     """Compile what the prompt will need, so that no token's time includes it, and start to keep ledgers."""
     llm.generate(prompt, max_tokens=2, ignore_eos=True)
     if llm._runner._draft:
-        llm._runner._draft.runner.compile_all(head=False)
+        llm._runner._draft.runner.compile_all(heads=False)
     for width in (4, 16):  # of steps with drafts
         llm.generate([0] * min(width, llm._engine.intake.max_context), max_tokens=1)
     llm._engine.between_steps(llm._engine.forget_prefixes).result()

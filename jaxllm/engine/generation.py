@@ -4,21 +4,26 @@ import math
 import secrets
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.adjustments import Adjustments, bias_table
 from jaxllm.engine.batch import Kind, MicroBatch
+from jaxllm.engine.constraints.masks import Masks
 from jaxllm.engine.outputs import Chunk, Timing, Usage
 from jaxllm.engine.pages import page_key, salt_key
 from jaxllm.engine.request import Request, not_finite
 from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.step import PAGE_SIZE
+from jaxllm.text.reply import ReplyReader
 from jaxllm.text.stream import TextStream
 
 MAX_DRAFT = 15  # tokens, which with the one before them fill a compiled step of 16
+_MAX_FORCED = 256  # tokens that a grammar adds between two steps
 
 
 class Generation(Request):
@@ -35,6 +40,8 @@ class Generation(Request):
         echo: str = "",
         unscored: int = 0,  # how many of the prompt's first scores are not wanted
         biases: np.ndarray | None = None,  # `bias_table(sampling)`, if it is at hand
+        masks: Masks | None = None,
+        reader: ReplyReader | None = None,
     ) -> None:
         super().__init__(kind, sampling.priority)
         self.tokens = prompt  # until its first token, it shares this list with the other choices
@@ -46,7 +53,8 @@ class Generation(Request):
         self.prompt_length = len(prompt)
         self.max_length = max_length  # of prompt and output together
         self.end_tokens = end_tokens
-        self._text = text
+        self._text, self.reader = text, reader
+        self._masks, self._constraint = masks, masks and masks.constraint
         self.echo = echo
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
         self._logprobs = -1 if sampling.logprobs is None else sampling.logprobs
@@ -75,6 +83,16 @@ class Generation(Request):
         """How many leading positions need no logits, and so may come from the prefix cache."""
         return self._unscored.start if self._unscored else len(self.tokens) - 1
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it."""
+        return self._text.stopped if self._text else None
+
+    @property
+    def holds_lane(self) -> bool:
+        """Whether its next step cannot be made until the last is collected, because of a draft or a grammar."""
+        return bool(self.draft or (self._constraint and self.scheduled >= len(self.tokens)))
+
     def page_keys(self, count: int) -> list[bytes]:
         """What the prefix cache calls its first `count` pages."""
         keys = self._page_keys
@@ -88,14 +106,14 @@ class Generation(Request):
 
         If the engine waited for each token before it scheduled the next step, the devices would idle meanwhile. So
         once all known tokens are scheduled, it also schedules the one that a step in flight will sample. The runner
-        still has that step's samples, and `add_to` tells it which row to take. Penalties rule this out, as the next
-        step's adjustments depend on the token.
+        still has that step's samples, and `add_to` tells it which row to take. Penalties and grammars rule this
+        out, as the next step's adjustments or mask depend on the token.
 
         The last token of the answer is never fed back, since nothing is sampled after it. The exception is a prompt
         of one token that is only echoed: it runs, because a request ends only by receiving a result.
         """
         known = len(self.tokens)
-        if runs_ahead and self.scheduled == known and not self.adjustments.follow_output:
+        if runs_ahead and self.scheduled == known and not (self.adjustments.follow_output or self._constraint):
             known += 1
         return min(known, max(self.max_length - 1, 1))
 
@@ -104,7 +122,8 @@ class Generation(Request):
 
         A position needs them to score the prompt's next token, or, if it is the last known one, to sample.
         """
-        start, unscored, lengths, self.draft = self.scheduled, self._unscored, batch.lengths, []
+        self.draft = []
+        start, unscored, lengths = self.scheduled, self._unscored, batch.lengths
         free_rows = batch.limits.max_rows - lengths["rows"]
         if unscored:
             stop = min(stop, max(start, unscored.start) + free_rows)
@@ -116,14 +135,16 @@ class Generation(Request):
         tokens = self.tokens[start:stop] or [-1 - self._awaited_row]
         offset = lengths["tokens"] - start  # from a position to its place in the step
         scored = range(max(start, unscored.start), min(stop, unscored.stop))
-        rows = [(offset + position, *self._settings, self.tokens[position + 1]) for position in scored]
+        rows = [(offset + position, *self._settings, self.tokens[position + 1], 0) for position in scored]
         ends = [lengths["adjustments"]] * len(rows)
+        masks: list[np.ndarray] = []
         if self._samples_at(stop):
             self._awaited_row = lengths["rows"] + len(rows)
-            rows.append((offset + stop - 1, *self._settings, -1))
+            mask = self._masks.at(stop - self.prompt_length) if self._masks else None
+            rows.append((offset + stop - 1, *self._settings, -1, _enter(mask, masks, batch)))
             ends.append(lengths["adjustments"] + adjusted)
         adjustments = self.adjustments.table(self._awaited_row) if adjusted else ()
-        batch.add(self, stop, tokens=tokens, rows=rows, adjustments=adjustments, adjustment_starts=ends)
+        batch.add(self, stop, tokens=tokens, rows=rows, adjustments=adjustments, adjustment_starts=ends, masks=masks)
 
     def draft_room(self, adjustments: int) -> int:
         """The longest draft that fits its answer, its pages and so many more adjustments. The first token has none."""
@@ -133,26 +154,38 @@ class Generation(Request):
         return min(room, adjustments // most) if most else room
 
     def add_with_draft(self, batch: MicroBatch, draft: list[int]) -> None:
-        """Add its last token and a draft, and sample after each of them."""
-        self._add_guess(batch, self.scheduled, draft, range(len(draft) + 1), self._settings)
-        self.draft = draft
+        """Add its last token and as much of a draft as its grammar allows, and sample after each of them."""
+        masks = self._masks_along(draft)
+        self.draft = draft[: len(masks) - 1]
+        self._add_guess(batch, self.scheduled, self.draft, dict(enumerate(masks)), self._settings)
 
     def ask_for_draft(self, batch: MicroBatch, start: int, draft: list[int]) -> None:
         """For the draft model: add its tokens from `start` and the draft so far, and sample one, with a logprob."""
-        self._add_guess(batch, start, draft, [len(draft)], (*self._settings[:-1], 0))
+        mask = None
+        with suppress(InvalidArgument):  # which its own step will meet again, and fail by
+            mask = dict(enumerate(self._masks_along(draft))).get(len(draft))
+        self._add_guess(batch, start, draft, {len(draft): mask}, (*self._settings[:-1], 0))
+
+    def _masks_along(self, draft: list[int]) -> Sequence[np.ndarray | None]:
+        generated = len(self.tokens) - self.prompt_length
+        return self._masks.along(generated, draft) if self._masks else [None] * (len(draft) + 1)
 
     def _add_guess(
-        self, batch: MicroBatch, start: int, draft: list[int], counts: Sequence[int], settings: tuple
+        self, batch: MicroBatch, start: int, draft: list[int], counts: dict[int, np.ndarray | None], settings: tuple
     ) -> None:
-        """There is a row after each of these `counts` of drafted tokens, whose penalties take those as generated."""
+        """There is a row after each of these `counts` of drafted tokens, with that count's mask.
+
+        Its penalties take those tokens as generated.
+        """
         lengths = batch.lengths
         last = lengths["tokens"] + len(self.tokens) - 1 - start  # the place of its last token in the step
-        rows = [(last + count, *settings, -1) for count in counts]
+        masks: list[np.ndarray] = []
+        rows = [(last + count, *settings, -1, _enter(mask, masks, batch)) for count, mask in counts.items()]
         ends, adjustments = [lengths["adjustments"]] * len(rows), np.zeros(0)
         if self.adjustments.size() or self.adjustments.follow_output:
             tables = [self.adjustments.after(draft[:n]).table(row) for row, n in enumerate(counts, lengths["rows"])]
             ends, adjustments = [*accumulate(map(len, tables), initial=ends[0])][1:], np.concatenate(tables)
-        entries = {"rows": rows, "adjustments": adjustments, "adjustment_starts": ends}
+        entries = {"rows": rows, "adjustments": adjustments, "adjustment_starts": ends, "masks": masks}
         tokens = self.tokens[start:] + draft[max(start - len(self.tokens), 0) :]
         batch.add(self, start + len(tokens), start, tokens=tokens, **entries)
 
@@ -168,7 +201,8 @@ class Generation(Request):
                 raise not_finite("logits", row)
         self._prompt_scores.extend(self._score(sample) for sample in output[: len(output) - sampled])
         if sampled:
-            self._append(output[-1])
+            self._append(int(output[-1]["token"]), output[-1])
+            self._append_forced()
         elif self.max_length == self.prompt_length and stop >= self.max_length - 1:
             self._emit(self._text.finish() if self._text and self.sampling.echo else "", [], [], "length")
 
@@ -182,37 +216,53 @@ class Generation(Request):
         for sample, drafted in zip(samples, [*draft, None], strict=True):
             if math.isnan(sample["logprob"]):
                 raise not_finite("logits", len(self.tokens) - 1)
-            accepted = int(sample["token"]) == drafted
+            accepted = (token := int(sample["token"])) == drafted
             self._accepted += accepted
-            self._append(sample)
+            self._append(token, sample)
             if self.done or not accepted:
                 break
         self.scheduled = len(self.tokens) - 1
+        self._append_forced()
+
+    def _append_forced(self) -> None:
+        """Tokens that the grammar leaves no choice of need no logits. The next step reads them as it would a prompt."""
+        if self._constraint and self._logprobs < 0:
+            for _ in range(_MAX_FORCED):
+                if self.done or (token := self._constraint.forced()) is None:
+                    break
+                self._append(token, None)
 
     def _score(self, sample: np.void) -> tuple[float, dict[int, float]]:
         count = self._logprobs
         top = zip(sample["top_ids"][:count].tolist(), sample["top_logprobs"][:count].tolist(), strict=True)
         return float(sample["logprob"]), {token: logprob for token, logprob in top if token >= 0}
 
-    def _append(self, sample: np.void) -> None:
-        token = int(sample["token"])
+    def _append(self, token: int, sample: np.void | None) -> None:
         if len(self.tokens) == self.prompt_length:
             self.tokens = self.tokens.copy()
         self.tokens.append(token)
         self.adjustments.generated(token)
         reason = "stop" if token in self.end_tokens else None
         text = self._text.push(token) if self._text and not reason else ""
+        if self._constraint and not reason:
+            self._constraint.accept(token)
+            reason = "stop" if self._constraint.complete else None
         if not reason and len(self.tokens) == self.max_length:
             reason = "length"
         if self._text and reason and not self._text.stopped:
             text += self._text.finish()
         if self._text and self._text.stopped:
             reason = "stop"
-        self._emit(text, [token], [self._score(sample)] if self._logprobs >= 0 else [], reason)
+        self._emit(text, [token], [self._score(sample)] if sample is not None and self._logprobs >= 0 else [], reason)
 
     def _emit(self, text: str, ids: list[int], scores: list[tuple[float, dict]], reason: str | None) -> None:
         now = time.monotonic()
-        chunk = Chunk(text, ids, finish_reason=reason)
+        if reader := self.reader:
+            text, reasoning, calls = reader.push(text, final=bool(reason))
+            reason = "tool_calls" if reader.finished or (reader.called and reason == "stop") else reason
+            chunk = Chunk(text, ids, finish_reason=reason, reasoning=reasoning or None, tool_calls=calls)
+        else:
+            chunk = Chunk(text, ids, finish_reason=reason)
         if self._logprobs >= 0:
             chunk = replace(chunk, logprobs=[s[0] for s in scores], top_logprobs=[s[1] for s in scores])
         if self._first_token is None:
@@ -230,3 +280,11 @@ class Generation(Request):
             timing = Timing(*(moment - self.arrived for moment in (self.started or now, self._first_token, now)))
             chunk = replace(chunk, usage=usage, timing=timing)
         self.sink(chunk)
+
+
+def _enter(mask: np.ndarray | None, masks: list[np.ndarray], batch: MicroBatch) -> int:
+    """Add a row's mask to those of its piece, and return the number that the row knows it by."""
+    if mask is None:
+        return 0
+    masks.append(mask)
+    return batch.lengths["masks"] + len(masks)

@@ -1,9 +1,9 @@
 """Turns what a user asks for into a checked request."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,23 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.lists import as_ids
 from jaxllm.engine.adjustments import bias_table
 from jaxllm.engine.batch import Kind
+from jaxllm.engine.constraints.compiler import Compiler
+from jaxllm.engine.constraints.grammars import answer_grammar
+from jaxllm.engine.constraints.masks import Masks
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.sampling import Sampling
+from jaxllm.engine.shaping import Shape
 from jaxllm.models.config import ModelConfig
 from jaxllm.text.chat import check_kwargs
+from jaxllm.text.prompting import ChatPrompt, chat_prompt
+from jaxllm.text.reply import marker_ids
 from jaxllm.text.stream import TextStream, echo_of
 from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.text.tools import Tools
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | np.ndarray
+TemplateKwargs = Mapping[str, Any] | None
 
 # Prose and code have 3 to 5 characters for a token. The limit is far above that, and bounds the work of tokenizing.
 MAX_CHARS_PER_TOKEN, MAX_CHARS_AT_LEAST = 16, 2**19
@@ -35,62 +43,86 @@ def is_chat(prompt: object) -> bool:
 
 
 @dataclass(frozen=True)
+class Ask:
+    """What a front end asks for, whatever its protocol: `n` answers to each prompt."""
+
+    prompts: Sequence[Any]  # all are conversations, or none is
+    sampling: Sampling
+    template_kwargs: TemplateKwargs = None
+    tools: Tools | None = None
+    n: int = 1
+
+
+@dataclass(frozen=True)
 class Intake:
-    """Safe to use from any thread. Tokenizing happens here, so that it never holds up the engine."""
+    """Safe to use from any thread. Prompts are tokenized and grammars compiled here, so neither holds up the engine."""
 
     config: ModelConfig
     tokenizer: Tokenizer | None
     max_context: int
     seeds: random.Random | None = None  # for requests without one, where several processes must draw alike
+    default_pooling: Callable[[], str] = lambda: "mean"  # asked only for embeddings, as it may read a file
+
+    @cached_property
+    def compiler(self) -> Compiler | None:
+        ends = self._end_tokens(chat=True)
+        return Compiler(self.tokenizer, self.config.vocab_size, ends) if self.tokenizer else None
 
     def generation(
-        self, prompt: Prompt | Messages, sampling: Sampling, template_kwargs: Mapping[str, Any] | None = None
+        self,
+        prompt: Prompt | Messages,
+        sampling: Sampling,
+        template_kwargs: TemplateKwargs = None,
+        tools: Tools | None = None,
     ) -> Generation:
-        return next(self.generations([prompt], sampling, template_kwargs))
+        return next(self.generations(Ask([prompt], sampling, template_kwargs, tools)))
 
-    def generations(
-        self, prompts: Sequence[Any], sampling: Sampling, template_kwargs: Mapping[str, Any] | None = None, n: int = 1
-    ) -> Iterator[Generation]:
-        """n for the first prompt, then n for the second. The options are checked once, and so is each prompt.
-
-        The prompts are all conversations, or none is.
-        """
+    def generations(self, ask: Ask) -> Iterator[Generation]:
+        """n for the first prompt, then n for the second. The options are checked once, and so is each prompt."""
+        prompts, sampling, vocab_size = ask.prompts, ask.sampling, self.config.vocab_size
         self.token_ids(sampling.stop_token_ids, "stop_token_ids")
         self.token_ids(list(sampling.logit_bias or ()), "logit_bias")
         if sampling.stop:
             self._tokenizer("stop", "stop strings need")
         chat, kind, biases = is_chat(prompts[0]), Kind(0, self.config.num_hidden_layers), bias_table(sampling)
-        if template_kwargs and not chat:
-            check_kwargs(template_kwargs)  # no template reads them, but their limits hold
+        if ask.template_kwargs and not chat:
+            check_kwargs(ask.template_kwargs)  # no template reads them, but their limits hold
+        if ask.tools and not chat:
+            raise InvalidArgument("tools need a conversation; send messages, not a plain prompt", param="tools")
         if chat and sampling.default_length:
             sampling = replace(sampling, max_tokens=None)
+        structure = answer_grammar(sampling)
         ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens(chat))}
         for number, prompt in enumerate(prompts):
             check_abandoned()
-            ids, echo = self.prompt_ids(prompt, template_kwargs), ""
+            rendered = self._render(prompt, ask.template_kwargs, ask.tools) if chat else None
+            ids, echo = self.prompt_ids(rendered.text, "messages") if rendered else self.prompt_ids(prompt), ""
             wanted = self.max_context if sampling.max_tokens is None else len(ids) + sampling.max_tokens
             if self.tokenizer and sampling.echo:
                 echo = prompt if isinstance(prompt, str) else echo_of(self.tokenizer, ids)
-            for index in range(number * n, (number + 1) * n):
+            shape = Shape(structure, rendered, ask.tools, self._compiler, vocab_size)
+            for index in range(number * ask.n, (number + 1) * ask.n):
                 own = sampling.for_choice(index)
                 if self.seeds and own.seed is None:
                     own = own.with_seed(self.seeds.getrandbits(63))
-                text = TextStream(self.tokenizer, ids, sampling.stop) if self.tokenizer else None
-                yield Generation(kind, ids, own, min(wanted, self.max_context), ends, text, echo, biases=biases)
+                constraint, reader, text = shape.constraint(), shape.reader(own.seed), None
+                masks = Masks(constraint, own.min_tokens, ends, vocab_size) if constraint or own.min_tokens else None
+                if self.tokenizer:  # a constrained text is exactly the bytes that its grammar saw
+                    shown = marker_ids(self.tokenizer) if constraint or reader else frozenset()
+                    text = TextStream(self.tokenizer, None if constraint else ids, sampling.stop, shown)
+                length = min(wanted, self.max_context)
+                yield Generation(kind, ids, own, length, ends, text, echo, biases=biases, masks=masks, reader=reader)
 
-    def prompt_ids(self, prompt: Prompt | Messages, template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        """The ids of a prompt that is not empty and fits the context. Each check comes before the work it saves."""
-        name = "messages" if is_chat(prompt) else "prompt"
-        if is_chat(prompt):
-            if len(prompt) > self.max_context:
-                raise self._too_long(name, f"{len(prompt)} entries")
-            check = partial(self._check_characters, name)
-            prompt = self._tokenizer(name).template.render(prompt, template_kwargs, check)
+    def prompt_ids(self, prompt: Prompt | Messages, name: str = "prompt") -> list[int]:
+        """The ids of a text or of ids that are not empty and fit the context. Each check comes before the work it saves.
+
+        `name` is the field that it came from.
+        """
         if isinstance(prompt, str):
             self._check_characters(name, len(prompt))
             if (tokenizer := self._tokenizer(name)).exceeds(prompt, self.max_context):
                 raise self._too_long(name, f"{len(prompt)} characters, which make more tokens")
-            prompt = tokenizer.encode(prompt, name == "prompt", name) if prompt else []  # a template writes its own BOS
+            prompt = tokenizer.encode(prompt, name != "messages", name) if prompt else []  # a template writes its BOS
         elif isinstance(prompt, list):
             self.check_length(len(prompt), name)
         ids = self.token_ids(prompt, name)
@@ -110,16 +142,33 @@ class Intake:
             raise InvalidArgument(f"{name} has the id {wrong[0]}; token ids run from 0 to {last}", param=name)
         return array.tolist()
 
-    def tokenize(self, text: str | Messages, add_special_tokens: bool = True) -> list[int]:
+    def tokenize(
+        self,
+        text: str | Messages,
+        add_special_tokens: bool = True,
+        template_kwargs: TemplateKwargs = None,
+        tools: Tools | None = None,
+    ) -> list[int]:
         tokenizer = self._tokenizer("text")
         if isinstance(text, str):
             return tokenizer.encode(text, boolean("add_special_tokens", add_special_tokens))
         if not is_chat(text):
             raise refuse("text", "a string or a list of messages", text)
-        return tokenizer.encode_chat(text)
+        return tokenizer.encode(chat_prompt(tokenizer, text, template_kwargs, tools).text, False, "messages")
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._tokenizer("token_ids").decode(self.token_ids(token_ids, "token_ids"))
+
+    def _render(self, messages: Any, template_kwargs: TemplateKwargs, tools: Tools | None) -> ChatPrompt:
+        if len(messages) > self.max_context:
+            raise self._too_long("messages", f"{len(messages)} entries")
+        check = partial(self._check_characters, "messages")
+        return chat_prompt(self._tokenizer("messages"), messages, template_kwargs, tools, check)
+
+    def _compiler(self, param: str) -> Compiler:
+        self._tokenizer(param, f"{param} needs")
+        assert self.compiler
+        return self.compiler
 
     def _tokenizer(self, param: str, who: str = "text needs") -> Tokenizer:
         if self.tokenizer is None:

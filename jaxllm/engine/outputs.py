@@ -1,7 +1,10 @@
 """What a request gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jaxllm.text.tools import ToolCall, join_calls
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Chunk:
     prompt_top_logprobs: list[dict[int, float]] | None = None
     usage: Usage | None = None
     timing: Timing | None = field(default=None, compare=False)
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,22 @@ class Completion:
     text: str  # without the stop
     token_ids: list[int]  # generated only, with the stop token
     prompt_token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"
     logprobs: list[float] | None  # one for each of token_ids, before temperature and penalties
     top_logprobs: list[dict[int, float]] | None  # likeliest first
     prompt_logprobs: list[float] | None  # with echo: one for each prompt token but the first
     prompt_top_logprobs: list[dict[int, float]] | None
     usage: Usage
     timing: Timing = field(compare=False)
+    reasoning: str | None = None  # what a chat model thought before `text`
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, for the conversation to go on with."""
+        content = self.text or (None if self.tool_calls else "")
+        more = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": content} | {key: value for key, value in more.items() if value}
 
 
 @dataclass(frozen=True)
@@ -62,22 +76,30 @@ class Score:
     is_greedy: list[bool]
 
 
-def join_chunks(chunks: Sequence[Chunk]) -> Completion:
+def merge_chunks(chunks: Sequence[Chunk]) -> Chunk:
+    """Consecutive chunks as one."""
     first, last = chunks[0], chunks[-1]
-    assert last.finish_reason and last.usage and last.timing
-    scored = first.logprobs is not None
-    return Completion(
+    if len(chunks) == 1:
+        return first
+    lists = ("token_ids",) if first.logprobs is None else ("token_ids", "logprobs", "top_logprobs")
+    joined: dict[str, Any] = {name: [item for chunk in chunks for item in getattr(chunk, name)] for name in lists}
+    return replace(
+        first,
         text="".join(chunk.text for chunk in chunks),
-        token_ids=[token for chunk in chunks for token in chunk.token_ids],
-        prompt_token_ids=first.prompt_token_ids,
+        reasoning="".join(chunk.reasoning or "" for chunk in chunks) or None,
+        tool_calls=join_calls(call for chunk in chunks for call in chunk.tool_calls),
         finish_reason=last.finish_reason,
-        logprobs=[value for chunk in chunks for value in chunk.logprobs or ()] if scored else None,
-        top_logprobs=[top for chunk in chunks for top in chunk.top_logprobs or ()] if scored else None,
-        prompt_logprobs=first.prompt_logprobs,
-        prompt_top_logprobs=first.prompt_top_logprobs,
         usage=last.usage,
         timing=last.timing,
+        **joined,
     )
+
+
+def join_chunks(chunks: Sequence[Chunk]) -> Completion:
+    """All the chunks of an answer."""
+    whole = merge_chunks(chunks)
+    assert whole.finish_reason and whole.usage and whole.timing
+    return Completion(**vars(whole))
 
 
 def to_score(completion: Completion) -> Score:

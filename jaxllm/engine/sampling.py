@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxllm.base.declare import boolean, check_fields, integer, option, real, refuse
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.request_json import json_copy, parse_object
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -16,6 +17,9 @@ MAX_STOP_CHARS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 4096
 MAX_SALT_CHARS = 1024
+MAX_GRAMMAR_BYTES = 2**20  # of a schema, a regex, a grammar, or all the choices
+MAX_CHOICES = 20_000
+STRUCTURES = ("json_schema", "regex", "choices", "grammar")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -66,6 +70,30 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     return biases
 
 
+def _grammar(name: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value.encode(errors="replace")) > MAX_GRAMMAR_BYTES:
+        raise refuse(name, f"a string of at most {MAX_GRAMMAR_BYTES} bytes", value)
+    return _unicode(name, value)
+
+
+def _schema(name: str, value: Any) -> dict[str, Any]:
+    if hasattr(value, "model_json_schema"):  # a pydantic model
+        value = value.model_json_schema()
+    if isinstance(value, Mapping):
+        return json_copy(dict(value), name, MAX_GRAMMAR_BYTES)
+    if not isinstance(value, str):
+        raise refuse(name, "a JSON Schema, as an object or as its text", value)
+    return parse_object(_grammar(name, value), name)
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    listed = isinstance(value, list | tuple) and 0 < len(value) <= MAX_CHOICES
+    if not listed or not all(isinstance(choice, str) and choice for choice in value):
+        raise refuse(name, f"a list of 1 to {MAX_CHOICES} non-empty strings", value)
+    _grammar(f"the text of {name}", "".join(value))
+    return tuple(value)
+
+
 def _max_tokens(name: str, value: Any) -> int | None:
     return value if isinstance(value, _Default | None) else integer(0)(name, value)  # a copy is a default too
 
@@ -101,9 +129,18 @@ class Sampling:
     logit_bias: Mapping[int, float] | None = option(None, "Numbers to add to logits, by token id.", _biases, dict)
     priority: int = option(0, "Lower leaves the queue first.", integer(-(2**31)), int)
     cache_salt: str | None = option(None, "Share the prefix cache only with requests that have this salt.", _salt)
+    min_tokens: int = option(0, "Draw no end token until the answer has this many.", integer(0), int)
+    json_schema: Mapping[str, Any] | str | None = option(
+        None, 'Answer in JSON that fits this schema; `{"type": "object"}` is any object.', _schema, dict
+    )
+    regex: str | None = option(None, "Answer with a text that this pattern matches in full.", _grammar)
+    choices: Sequence[str] | None = option(None, "Answer with one of these texts.", _choices, list)
+    grammar: str | None = option(None, "Answer with a text of this grammar, in Lark's notation or GBNF.", _grammar)
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if len(given := [name for name in STRUCTURES if getattr(self, name) is not None]) > 1:
+            raise InvalidArgument(f"{' and '.join(given)} exclude each other; give one of them", param=given[-1])
 
     def with_seed(self, seed: int) -> "Sampling":
         """Unlike `dataclasses.replace`, this does not check thousands of biases again."""

@@ -89,7 +89,7 @@ class Scheduler:
             while self.set_aside:
                 self.waiting.add_first(self.set_aside.pop())
         ready = self._reserve() or self._admit() or self._skip_idle_lanes()
-        if not ready or self._lane_checks_drafts():
+        if not ready or self._lane_is_held():
             return None
         lane = self._turn % self.limits.stages
         if suspect := next((request for request in ready if request in self.suspects.alone), None):
@@ -143,14 +143,14 @@ class Scheduler:
         computed = min(piece.stop, request.scheduled, len(request.tokens) - 1)  # rejected drafts lie past `scheduled`
         self._remember(request, computed // PAGE_SIZE)
 
-    def _lane_checks_drafts(self) -> bool:
-        """Such requests cannot run ahead. The rest wait with them, or two steps would do the work of one."""
+    def _lane_is_held(self) -> bool:
+        """By a request that cannot run ahead. The rest wait with them, or two steps would do the work of one."""
         previous = self._turn - self.limits.stages
         return any(
             request.last_step == previous
             and request.steps_in_flight
             and isinstance(request, Generation)
-            and request.draft
+            and request.holds_lane
             for request in self.running
         )
 
@@ -169,10 +169,11 @@ class Scheduler:
         none, it goes to drafts. On a pipeline a step takes only its share of the requests, which leaves a micro-batch
         for each other stage.
         """
-        decoding = sorted((r for r in ready if self._left(r) == 1), key=lambda request: request.last_step)
-        decoding = decoding[: -(-len(self.running) // self.limits.stages)]
-        prefilling = [request for request in ready if self._left(request) > 1] or self._admit()
-        drafts = [] if prefilling else self._drafts(decoding)
+        lefts = {request: self._left(request) for request in ready}
+        streams = {request: left for request, left in lefts.items() if _is_decoding(request, left)}
+        decoding = sorted(streams, key=lambda request: request.last_step)[: -(-len(self.running) // self.limits.stages)]
+        prefilling = [request for request, left in lefts.items() if left and request not in streams] or self._admit()
+        drafts = [] if prefilling or any(streams[request] > 1 for request in decoding) else self._drafts(decoding)
         if drafts is None:  # they will pay, once the tokens in flight are known
             return
         for request, draft in zip_longest(decoding, drafts):
@@ -316,3 +317,9 @@ class Scheduler:
             for index, key in enumerate(request.page_keys(full)[request.remembered :], request.remembered):
                 self.pool.remember(key, request.pages[index])
             request.remembered = full
+
+
+def _is_decoding(request: Request, left: int) -> bool:
+    """A stream has one token to read, or a few if its grammar has forced some."""
+    answering = isinstance(request, Generation) and request.scheduled >= request.prompt_length
+    return 0 < left <= (MAX_DRAFT + 1 if answering else 1)

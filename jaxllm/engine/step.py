@@ -24,6 +24,7 @@ ROW = np.dtype(
         ("min_p", "<f4"),
         ("logprobs", "<i4"),  # how many of the likeliest to report; -1 for no log-probabilities at all
         ("target", "<i4"),  # a token to score in place of sampling one, or -1
+        ("mask", "<i4"),  # which of the step's masks limits its choice, counted from 1; 0 for none
     ]
 )
 # A penalty or bias: the logit is divided by `shrink` if positive and multiplied if not, then `add` is added.
@@ -41,6 +42,7 @@ class Output(enum.IntEnum):
     GRADIENT = 3  # float32 [tokens, width], for one whole sequence whose `hidden` is x and grad side by side
     # Computes nothing, and has the GRADIENT of so many tokens compiled in the background. int32 [1]: a Compiled.
     COMPILED = 4
+    FINAL = 5  # float32 [tokens, embedding size]: the hidden states after the final norm
 
 
 class Compiled(enum.IntEnum):
@@ -71,6 +73,11 @@ class ArraySpec:
         return joined
 
 
+def mask_words(vocab_size: int) -> int:
+    """The length of a mask. Token t is bit t % 32 of word t // 32."""
+    return -(-vocab_size // 32)
+
+
 def _array(dtype: Any, *axes: str, **options: Any) -> Any:
     return field(metadata={"spec": ArraySpec(np.dtype(dtype), axes, **options)})
 
@@ -93,6 +100,7 @@ class Step:
     rows: np.ndarray = _array(ROW, "rows")
     adjustment_starts: np.ndarray = _array(np.int32, "rows", bounds=True)
     adjustments: np.ndarray = _array(ADJUSTMENT, "adjustments", only_for="last")  # at most one for a row and token
+    masks: np.ndarray = _array(np.int32, "masks", "mask_words", only_for="last")  # a bit for each token, set if allowed
     hidden: np.ndarray = _array(np.float32, "tokens", "width", only_for="first")  # in place of `tokens`, unless empty
     lane: int = 0  # a pipeline has one for each stage, and holds one step of each at a time
 

@@ -63,5 +63,5 @@ class Bloom(Decoder):
         normed = self.mlp_norm(x, shard)
         return (normed if from_norm else x) + self.down(activation(self.up(normed, shard)), shard)
 
-    def head(self, x: jax.Array, shard: Shard) -> jax.Array:
-        return self.vocabulary.logits(self.final_norm(x, shard), shard)
+    def leave(self, x: jax.Array, shard: Shard) -> jax.Array:
+        return self.final_norm(x, shard)

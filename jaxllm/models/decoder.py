@@ -20,7 +20,7 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class Decoder(nnx.Module):
-    """A model is its vocabulary's `embed`, then `enter`, `block` for each layer, and `head`, on [tokens, width].
+    """A model is its vocabulary's `embed`, then `enter`, `block` for each layer, `leave` and the logits.
 
     The constructor declares one layer's parameters. Each is held as a stack, and `shard` says which layer is running.
     """
@@ -46,8 +46,12 @@ class Decoder(nnx.Module):
     def block(self, x: jax.Array, attend: Attend, shard: Shard) -> jax.Array: ...
 
     @abstractmethod
+    def leave(self, x: jax.Array, shard: Shard) -> jax.Array:
+        """The last block's output -> the final hidden states, which are as wide as the embeddings."""
+
     def head(self, x: jax.Array, shard: Shard) -> jax.Array:
         """The last block's output -> float32 logits."""
+        return self.vocabulary.logits(self.leave(x, shard), shard)
 
     def axis_sizes(self) -> dict[str, int]:
         """The size of each logical axis. An architecture may change or add some; its own are never split."""

@@ -72,5 +72,5 @@ class Gpt2(Decoder):
         x += self.out(attend(q, k, v), shard)
         return x + self.down(ACTIVATIONS[self.config.activation](self.up(self.mlp_norm(x, shard), shard)), shard)
 
-    def head(self, x: jax.Array, shard: Shard) -> jax.Array:
-        return self.vocabulary.logits(self.final_norm(x, shard), shard)
+    def leave(self, x: jax.Array, shard: Shard) -> jax.Array:
+        return self.final_norm(x, shard)

@@ -87,5 +87,5 @@ class Llama(Decoder):
         x += self.out(attend(q, k, v), shard)
         return x + self.down(self.gate_up.gated(self.mlp_norm(x, shard), self.config.activation, shard), shard)
 
-    def head(self, x: jax.Array, shard: Shard) -> jax.Array:
-        return self.vocabulary.logits(self.final_norm(x, shard), shard)
+    def leave(self, x: jax.Array, shard: Shard) -> jax.Array:
+        return self.final_norm(x, shard)

@@ -89,7 +89,7 @@ class Opt(Decoder):
 
         return residual(residual(x, attention, self.attention_norm), mlp, self.mlp_norm)
 
-    def head(self, x: jax.Array, shard: Shard) -> jax.Array:
+    def leave(self, x: jax.Array, shard: Shard) -> jax.Array:
         if self.config.final_norm:
             x = self.final_norm(x, shard)
-        return self.vocabulary.logits(self.project_out(x, shard) if self.projects else x, shard)
+        return self.project_out(x, shard) if self.projects else x

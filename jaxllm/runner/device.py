@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -22,7 +23,17 @@ from jaxllm.weights.params import Params
 
 log = logging.getLogger(__name__)
 
-Shape = Bucket | int | None  # of a program: a step's, a backward pass over so many tokens, or the head
+
+
+@dataclass(frozen=True)
+class Head:
+    """A program for what follows the last layer."""
+
+    output: Output
+
+
+HEADS = {output: Head(output) for output in (Output.LOGITS, Output.FINAL)}
+Shape = Bucket | int | Head  # of a program: a step's, a backward pass over so many tokens, or a head
 
 
 class DeviceRunner:
@@ -38,7 +49,7 @@ class DeviceRunner:
     ) -> None:
         self.network, self.params, self.limits, self.description = network, params, limits, description
         self._draft = draft
-        self._buckets = buckets(limits, network.width)
+        self._buckets = buckets(limits, network.width, network.model.config.vocab_size)
         self._programs: dict[Shape, Callable] = {}
         self._blank_inputs: dict[Bucket, Inputs] = {}
         with jax.set_mesh(network.mesh):  # in place of any that the user's script has set
@@ -50,10 +61,10 @@ class DeviceRunner:
         self._compiler = ThreadPoolExecutor(1, "jaxllm-compiler")
         self._compiling: dict[int, Future[None]] = {}  # backward passes, by their tokens
 
-    def compile_all(self, head: bool = True) -> None:
+    def compile_all(self, heads: bool = True) -> None:
         if self._draft:
-            self._draft.runner.compile_all(head=False)
-        shapes = [*self._buckets, None] if head else self._buckets
+            self._draft.runner.compile_all(heads=False)
+        shapes: list[Shape] = [*self._buckets, *(HEADS.values() if heads else ())]
         with progress("Compiling", len(shapes)) as advance:
             for bucket in shapes:
                 self._compile(bucket)
@@ -122,7 +133,7 @@ class DeviceRunner:
             return result
         width = config.width_at(step.first_layer if step.output == Output.GRADIENT else step.stop_layer)
         hidden = result[: len(step.tokens), :width]
-        return self._logits(hidden) if step.output == Output.LOGITS else hidden
+        return self._through(HEADS[step.output], hidden) if step.output in HEADS else hidden
 
     def _finish_oldest(self) -> None:
         oldest = max(stage for stage, step in enumerate(self._stages) if step is not None)
@@ -170,8 +181,8 @@ class DeviceRunner:
             result.copy_to_host_async()
             self._finished.append((finishing, result))
 
-    def _logits(self, hidden: np.ndarray) -> np.ndarray:
-        head, shape = self._program(None), jax.ShapeDtypeStruct((HEAD_ROWS, hidden.shape[1]), np.float32)
+    def _through(self, kind: Head, hidden: np.ndarray) -> np.ndarray:
+        head, shape = self._program(kind), jax.ShapeDtypeStruct((HEAD_ROWS, hidden.shape[1]), np.float32)
         self._settle()
         pieces = np.split(hidden, range(HEAD_ROWS, len(hidden), HEAD_ROWS))
         return np.concatenate(
@@ -190,8 +201,8 @@ class DeviceRunner:
             self._programs[bucket] = self._trace(bucket).lower().compile(links.compiler_options)
 
     def _trace(self, bucket: Shape) -> jax.stages.Traced:
-        if bucket is None:
-            return trace_head(self.network, self.params)
+        if isinstance(bucket, Head):
+            return trace_head(self.network, self.params, bucket.output)
         if isinstance(bucket, int):
             return trace_backward(self.network, self.params, bucket)
         self._blank_inputs[bucket] = _zeros(abstract_inputs(self.network, self.limits, bucket), from_host=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxllm.engine.step import Step
+from jaxllm.engine.step import Step, mask_words
 from jaxllm.models.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ class DraftRunner:
         last, adjustments = self.small.vocab_size - 1, step.adjustments.copy()
         adjustments["token"] = np.minimum(adjustments["token"], last)
         tokens, layers = np.minimum(step.tokens, last), self.small.num_hidden_layers
-        self.runner.submit(replace(step, stop_layer=layers, tokens=tokens, adjustments=adjustments))
+        masks = step.masks[:, : mask_words(self.small.vocab_size)]
+        self.runner.submit(replace(step, stop_layer=layers, tokens=tokens, adjustments=adjustments, masks=masks))
         samples = self.runner.collect().copy()
         samples["token"] = np.minimum(samples["token"], self.large.vocab_size - 1)
         return samples

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxllm.engine.pages import pages_for
-from jaxllm.engine.step import ARRAYS, SCALARS, Limits, Step
+from jaxllm.engine.step import ARRAYS, SCALARS, Limits, Step, mask_words
 
 ADJUSTMENT_CHUNK = 256  # the sampler reads this many at once, so it may read so far past the last
 _PACKED = {name: spec for name, spec in ARRAYS.items() if not spec.only_for}
@@ -33,6 +33,8 @@ class Bucket:
     rows: int
     pages: int  # for each sequence
     adjustments: int
+    masks: int
+    mask_words: int
     width: int
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -96,10 +98,21 @@ def columns(table: jax.Array, dtype: np.dtype) -> dict[str, jax.Array]:
     return {name: lax.bitcast_convert_type(table[:, i], jnp.dtype(dtype[name])) for i, name in enumerate(names)}
 
 
-def buckets(limits: Limits, width: int) -> list[Bucket]:
+def buckets(limits: Limits, width: int, vocab_size: int) -> list[Bucket]:
     """Sizes grow fourfold while a step is bound by reading the weights, and twofold from there."""
     sizes = [1]
     while sizes[-1] < limits.max_step_tokens:
         sizes.append(min(sizes[-1] * (4 if sizes[-1] < 256 else 2), limits.max_step_tokens))
-    fixed = pages_for(limits.max_context), limits.max_adjustments + ADJUSTMENT_CHUNK, width
-    return [Bucket(size, min(size, limits.max_running), min(size, limits.max_rows), *fixed) for size in sizes]
+    return [
+        Bucket(
+            tokens=size,
+            sequences=min(size, limits.max_running),
+            rows=min(size, limits.max_rows),
+            pages=pages_for(limits.max_context),
+            adjustments=limits.max_adjustments + ADJUSTMENT_CHUNK,
+            masks=min(size, limits.max_rows),
+            mask_words=mask_words(vocab_size),
+            width=width,
+        )
+        for size in sizes
+    ]

@@ -61,18 +61,21 @@ def trace_step(network: Network, params: Params, limits: Limits, bucket: Bucket)
     return trace(network, partial(_step, network, bucket), arguments, outputs, donate=(1,))
 
 
-def trace_head(network: Network, params: Params) -> jax.stages.Traced:
-    """(params, hidden states [HEAD_ROWS, hidden], live rows) -> logits."""
+def trace_head(network: Network, params: Params, output: Output) -> jax.stages.Traced:
+    """(params, hidden states [HEAD_ROWS, hidden], live rows) -> their LOGITS, or their FINAL states."""
     config = network.model.config
+    width = config.vocab_size if output == Output.LOGITS else config.embedding_size
 
     def head(params: Params, hidden: jax.Array, live: jax.Array) -> jax.Array:
         begun = network.begin()
-        logits = begun.on_stage(
+        model = begun.model.bind(params)
+        finish = model.head if output == Output.LOGITS else model.leave
+        rows = begun.on_stage(
             -1,
-            lambda: begun.model.bind(params).head(hidden.astype(begun.dtype), begun.shard(live)),
-            lambda: jnp.zeros((HEAD_ROWS, config.vocab_size), jnp.float32),
+            lambda: finish(hidden.astype(begun.dtype), begun.shard(live)).astype(jnp.float32),
+            lambda: jnp.zeros((HEAD_ROWS, width), jnp.float32),
         )
-        return begun.links.from_last_stage(logits, live)
+        return begun.links.from_last_stage(rows, live)
 
     hidden, live = network.everywhere(jnp.float32, HEAD_ROWS, config.hidden_size), network.everywhere(jnp.int32)
     return trace(network, head, (params, hidden, live), PartitionSpec())
@@ -122,7 +125,7 @@ def _step(
     rows = finishing.lengths["rows"]
     samples = lax.cond(
         (rows > 0) & (lax.axis_index(STAGE) == stages - 1),
-        lambda: _sample(network, model, finishing, x, inputs.apart["adjustments"]),
+        lambda: _sample(network, model, finishing, x, inputs.apart),
         lambda: jnp.zeros((bucket.rows, SAMPLE_WIDTH), jnp.int32),
     )
     if stages > 1 or not network.alike:
@@ -218,8 +221,8 @@ def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cach
     return jnp.concatenate([y, x[:, size:]], axis=1), cache
 
 
-def _sample(network: Network, model: Decoder, packet: Packet, x: jax.Array, adjustments: jax.Array) -> jax.Array:
+def _sample(network: Network, model: Decoder, packet: Packet, x: jax.Array, apart: dict[str, Any]) -> jax.Array:
     index, live = columns(packet["rows"], ROW)["index"], packet.lengths["rows"]
     logits = model.head(x[index, : model.config.hidden_size], network.shard(live))
-    tables = packet["rows"], packet["positions"][index], adjustments, packet["adjustment_starts"], live
-    return sample(network.kernels, network.platform, logits, *tables)
+    tables = packet["rows"], packet["positions"][index], apart["adjustments"], packet["adjustment_starts"]
+    return sample(network.kernels, network.platform, logits, *tables, apart["masks"], live)

@@ -4,6 +4,7 @@ A draw depends only on the row's logits, seed and position, so it is the same in
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,7 @@ def sample_xla(
     positions: jax.Array,  # [rows]
     adjustments: jax.Array,  # int32 [entries, fields of ADJUSTMENT]
     offsets: jax.Array,  # [rows + 1]: where each row's adjustments start
+    masks: jax.Array,  # int32 [masks, words]
     live: jax.Array,
     *,
     at_once: int,
@@ -49,6 +51,7 @@ def sample_xla(
         own = {name: lax.dynamic_slice_in_dim(column, first, at_once) for name, column in rows.items()}
         blocks = jnp.pad(raw, ((0, 0), (0, -raw.shape[1] % _BLOCK)), constant_values=-jnp.inf)
         blocks = _adjust(blocks, adjustments, first, offsets[first], offsets[first + at_once])
+        blocks = lax.cond((own["mask"] > 0).any(), partial(_mask, masks, own["mask"]), lambda same: same, blocks)
         tokens = _choose(blocks.reshape(at_once, -1, _BLOCK), own)
         tokens = jnp.where(own["target"] >= 0, own["target"], jnp.minimum(tokens, raw.shape[1] - 1))
         scores = lax.cond(
@@ -75,6 +78,13 @@ def _adjust(logits: jax.Array, table: jax.Array, first_row: jax.Array, start: ja
         return logits.at[row, entry["token"]].set(new, mode="drop")
 
     return lax.fori_loop(0, -((start - stop) // ADJUSTMENT_CHUNK), chunk, logits)
+
+
+def _mask(masks: jax.Array, which: jax.Array, logits: jax.Array) -> jax.Array:
+    words = jnp.where(which[:, None] > 0, masks[which - 1], -1)
+    words = jnp.pad(words, ((0, 0), (0, logits.shape[1] // 32 - words.shape[1])))
+    allowed = words[:, :, None] >> jnp.arange(32, dtype=jnp.int32) & 1
+    return jnp.where(allowed.reshape(logits.shape) == 1, logits, -jnp.inf)
 
 
 def _choose(logits: jax.Array, rows: Table) -> jax.Array:

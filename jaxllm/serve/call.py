@@ -6,7 +6,6 @@ import secrets
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from jaxllm.api.rpc.outcomes import TooSlow
 from jaxllm.base.abandon import run_until
 from jaxllm.base.errors import JaxllmError, Overloaded
 from jaxllm.engine.engine import Engine
-from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage, join_chunks
+from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage, join_chunks, merge_chunks
 from jaxllm.engine.request import Request
 from jaxllm.serve.resources import UPLOAD_SECONDS, Resources
 
@@ -142,7 +141,7 @@ class Call:
         """Chunks that piled up behind a slow reader come as one."""
         async for new in self.results(generations, streaming):
             for index, chunks in new.items():
-                chunk = _merge(chunks)
+                chunk = merge_chunks(chunks)
                 if chunk.usage and chunk.timing:
                     self.finished.append((chunk.usage, chunk.timing))
                 yield index, chunk
@@ -199,16 +198,6 @@ class Call:
 def is_long(output: Chunk | Completion) -> bool:
     """Whether writing it out on the event loop would hold up the other streams."""
     return len(output.logprobs or ()) + len(output.prompt_logprobs or ()) > 32
-
-
-def _merge(chunks: list[Chunk]) -> Chunk:
-    first, last = chunks[0], chunks[-1]
-    if first is last:
-        return first
-    lists = ("token_ids",) if first.logprobs is None else ("token_ids", "logprobs", "top_logprobs")
-    joined: dict[str, Any] = {name: [item for chunk in chunks for item in getattr(chunk, name)] for name in lists}
-    text = "".join(chunk.text for chunk in chunks)
-    return replace(first, text=text, finish_reason=last.finish_reason, usage=last.usage, timing=last.timing, **joined)
 
 
 def forget_frames(error: BaseException) -> None:

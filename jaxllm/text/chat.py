@@ -9,13 +9,18 @@ from typing import Any
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.jsonfile import Settings, read_text
-from jaxllm.text.messages import CallForm, json_copy, read_messages
+from jaxllm.base.request_json import json_copy
+from jaxllm.text.messages import CallForm, read_messages
 from jaxllm.text.sandbox import CheckLength, compile_template, run_template
 
 MAX_KWARGS_BYTES = 2**21
 # To continue the last message, this is appended to it, and the rendered text is cut where it appears, which drops the
 # template's end of turn. If its space is gone, the template trims messages, and so the text is trimmed too.
 _CUT = "JAXLLM_CONTINUES_HERE "
+
+
+class Refused(InvalidArgument):
+    """The template itself objects to a conversation."""
 
 
 class ChatTemplate:
@@ -29,18 +34,20 @@ class ChatTemplate:
     def __bool__(self) -> bool:
         return bool(self._sources)
 
+    def source(self, with_tools: bool = False) -> str:
+        if source := (with_tools and self._sources.get("tool_use")) or self._sources.get("default"):
+            return source
+        raise InvalidArgument(
+            "the model has no chat template; give one with --chat-template, or send a plain prompt, not messages",
+            param="messages",
+        )
+
     def render(
         self, messages: Any, template_kwargs: Mapping[str, Any] | None = None, check_length: CheckLength | None = None
     ) -> str:
         """`check_length` hears how long the text is, as it grows."""
         options = check_kwargs({} if template_kwargs is None else template_kwargs)
-        source = self._sources.get("tool_use") if options.get("tools") is not None else None
-        source = source or self._sources.get("default")
-        if not source:
-            raise InvalidArgument(
-                "the model has no chat template; give one with --chat-template, or send a plain prompt, not messages",
-                param="messages",
-            )
+        source = self.source(with_tools=options.get("tools") is not None)
         continues = options.pop("continue_final_message", False)
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues, **self._special_tokens}
         variables = defaults | options
@@ -58,16 +65,8 @@ class ChatTemplate:
                 objections.append(f"{error!s:.500}")
                 if form is CallForm.NO_NULL or not any("tool_calls" in message for message in checked):
                     problem = f"the chat template refused these messages: {'; or: '.join(dict.fromkeys(objections))}"
-                    raise InvalidArgument(problem, param="messages") from None
-        if continues:
-            return _cut(text)
-        if options.get("enable_thinking") is False and text.rstrip().endswith("<think>"):
-            raise InvalidArgument(
-                "this model's chat template always starts its thinking; "
-                'leave out enable_thinking: false and reasoning_effort: "none"',
-                param="enable_thinking",
-            )
-        return text
+                    raise Refused(problem, param="messages") from None
+        return _cut(text) if continues else text
 
 
 def _cut(text: str) -> str:

@@ -1,13 +1,12 @@
 """Checks OpenAI-style messages, and puts them in the form that chat templates expect."""
 
 import enum
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.request_json import JsonReader
+from jaxllm.base.request_json import JsonReader, json_copy
 
 MAX_MESSAGES = 20_000
 MAX_TOOL_CALLS = 1024  # in one message
@@ -62,12 +61,16 @@ class CallForm(enum.Enum):
     NO_NULL = enum.auto()  # with "" and a dict; last, since a template that tests for none then drops the calls
 
 
-def read_messages(messages: Any, source: str, form: CallForm) -> list[dict[str, Any]]:
-    """A copy for the template `source`."""
+def check_messages(messages: Any, source: str) -> list[dict[str, Any]]:
+    """Each has a role that the template `source` can take, and content that is a string, or None beside calls."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
         raise refuse("messages", f"a list of at least one message, and at most {MAX_MESSAGES}", messages)
-    checked = [_check_message(message, f"messages[{i}]", source) for i, message in enumerate(messages)]
-    copied, reader = json_copy(checked, "messages"), JsonReader()
+    return [_check_message(message, f"messages[{i}]", source) for i, message in enumerate(messages)]
+
+
+def read_messages(messages: Any, source: str, form: CallForm) -> list[dict[str, Any]]:
+    """A copy for the template `source`."""
+    copied, reader = json_copy(check_messages(messages, source), "messages"), JsonReader()
     for message in copied:
         if message["content"] is None:
             message["content"] = "" if form is CallForm.NO_NULL else NULL
@@ -75,19 +78,6 @@ def read_messages(messages: Any, source: str, form: CallForm) -> list[dict[str, 
             if isinstance(function := call.get("function"), dict) and isinstance(function.get("arguments"), str):
                 function["arguments"] = _parse_arguments(function["arguments"], reader, form)
     return copied
-
-
-def json_copy(value: Any, name: str, max_bytes: int | None = None) -> Any:
-    """A copy in JSON's types. A template comes with the model, and must not reach the methods of a caller's objects."""
-    try:
-        text = json.dumps(value, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidArgument(
-            f"{name} must hold only strings, numbers, lists and dicts ({error})", param=name
-        ) from None
-    if max_bytes and (size := len(text.encode(errors="surrogatepass"))) > max_bytes:
-        raise InvalidArgument(f"{name} has {size} bytes as JSON; the limit is {max_bytes}", param=name)
-    return JsonReader().value(text, name, name)
 
 
 def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Text to token ids and back."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -38,6 +38,7 @@ class Tokenizer:
         self.template = template
         self._added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.added_ids = {token.content: token_id for token_id, token in self._added.items()}
         self._join = backend.decoder.decode if backend.decoder else " ".join
         self._byte_level = self._join(["a", "Ġ"]) == "a "
         self._byte_fallback = self._join(["a", "<0x41>"]) == "aA"
@@ -102,12 +103,6 @@ class Tokenizer:
             starts.append(min(start, reached) if stop else reached)
             reached = max(reached, stop)
         return list(accumulate(starts, max))
-
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
-    ) -> list[int]:
-        """The template writes every special token that it wants, BOS included."""
-        return self.encode(self.template.render(messages, template_kwargs), add_special_tokens=False, param="messages")
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         kept = [i for i in ids if self.token_bytes(i) and not (skip_special_tokens and i in self.special_ids)]

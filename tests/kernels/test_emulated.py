@@ -116,16 +116,17 @@ def test_the_sampler_draws_the_same_tokens(kernels):
     rng, count = np.random.default_rng(0), 64
     logits, rows = rng.normal(0, 3, (count, 1000)).astype(np.float32), np.zeros(count, ROW)
     choices = {"temperature": [0, 0.7, 1], "top_k": [0, 5], "top_p": [0.8, 1], "logprobs": [3], "target": [-1]}
-    for name, values in (choices | {"seed_low": range(999)}).items():
+    for name, values in (choices | {"seed_low": range(999), "mask": range(3)}).items():
         rows[name] = rng.choice(values, count)
     table, positions = rows.view(np.int32).reshape(count, -1), np.arange(count, dtype=np.int32)
     adjustments, offsets = np.zeros((1, 4), np.int32), np.zeros(count + 1, np.int32)
-    arguments = logits, table, positions, adjustments, offsets, count
+    masks = rng.choice(np.array([0, -1, 0x12345678], np.int32), (2, 32))
+    arguments = logits, table, positions, adjustments, offsets, masks, count
     expected = np.asarray(NativeKernels("portable", 1).sample(*arguments, width=SAMPLE.itemsize // 4)).view(SAMPLE)[
         :, 0
     ]
     found, _ = kernels.run(
-        "sample", (1000, count), np.zeros(count, SAMPLE), logits, rows, adjustments, positions, offsets
+        "sample", (1000, count), np.zeros(count, SAMPLE), logits, rows, adjustments, positions, offsets, masks
     )
     np.testing.assert_array_equal(found["token"], expected["token"])
     np.testing.assert_allclose(found["top_logprobs"], expected["top_logprobs"], atol=1e-5)

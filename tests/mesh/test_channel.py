@@ -27,8 +27,9 @@ STEP = Step(
     positions=np.arange(6, dtype=np.int32)[::2],
     starts=np.array([0, 3], np.int32),
     page_tables=np.arange(6, dtype=np.int32).reshape(2, 3).T,
-    rows=np.array([(2, 2**32 - 1, 3, 0.5, 4, 0.9, 0.1, -1, -1)], ROW),
+    rows=np.array([(2, 2**32 - 1, 3, 0.5, 4, 0.9, 0.1, -1, -1, 1)], ROW),
     adjustments=np.empty(0, ADJUSTMENT),
+    masks=np.array([[-1, 5]], np.int32),
     adjustment_starts=np.zeros(2, np.int32),
     hidden=np.empty((0, 0), np.float32),
 )

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE
+from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE, mask_words
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.native.library import runnable_paths
 from jaxllm.runner.packet import ADJUSTMENT_CHUNK
@@ -20,7 +20,7 @@ SAMPLERS |= {path: jax.jit(partial(sample, NativeKernels(path, 2), "cpu")) for p
 every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
 
 
-def draw(sampler, logits=LOGITS, adjustments=(), live=DRAWS, **options):
+def draw(sampler, logits=LOGITS, adjustments=(), live=DRAWS, allowed=(), **options):
     rows = np.zeros(DRAWS, ROW)
     for name, value in ({"temperature": 1, "top_p": 1, "logprobs": -1, "target": -1} | options).items():
         rows[name] = value
@@ -30,7 +30,10 @@ def draw(sampler, logits=LOGITS, adjustments=(), live=DRAWS, **options):
     offsets = np.searchsorted(table["row"][: len(adjustments)], np.arange(DRAWS + 1)).astype(np.int32)
     rows, table = (array.view(np.int32).reshape(len(array), -1) for array in (rows, table))
     positions = np.arange(DRAWS, dtype=np.int32) % 64
-    samples = SAMPLERS[sampler](np.tile(logits, (DRAWS, 1)), rows, positions, table, offsets, live)
+    masks = np.zeros((2, 32 * mask_words(VOCAB)), bool)
+    masks[1, list(allowed)] = True
+    masks = np.packbits(masks, axis=1, bitorder="little").view(np.int32)
+    samples = SAMPLERS[sampler](np.tile(logits, (DRAWS, 1)), rows, positions, table, offsets, masks, live)
     return np.asarray(samples).view(SAMPLE)[:live, 0]
 
 
@@ -94,6 +97,18 @@ def test_any_logit_that_is_not_finite_is_reported(sampler):
         logits = np.where(np.arange(VOCAB) == token, np.float32(value), LOGITS)
         assert np.isnan(draw(sampler, logits=logits, live=8, **options)["logprob"]).all()
     assert not np.isnan(draw(sampler, logits=LOGITS * np.float32(1e37), live=8)["logprob"]).any()
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 5}, {"top_k": 500, "top_p": 0.9}], ids=str)
+@every_sampler
+def test_a_mask_is_as_if_the_other_tokens_were_hopeless(sampler, options):
+    allowed, rows = [3, 31, *range(64, 128), 300, VOCAB - 1], np.arange(512) % 2 == 1
+    common = {"live": 512, "logprobs": 0, **options}
+    samples = draw(sampler, allowed=allowed, mask=np.arange(DRAWS) % 2 * 2, **common)
+    hopeless = np.where(np.isin(np.arange(VOCAB), allowed), LOGITS, np.float32(-1e9))
+    expected = np.where(rows, draw(sampler, hopeless, **common)["token"], draw(sampler, **common)["token"])
+    assert (samples["token"] == expected).all()
+    np.testing.assert_allclose(samples["logprob"], jax.nn.log_softmax(LOGITS)[samples["token"]], atol=1e-5)
 
 
 @every_sampler

@@ -39,7 +39,7 @@ int main(int, char** words) {
   if (name == "exercise") exercise(PATH, n(0), out);
   if (name == "take") PATH.take({in[0], Format(n(0)), n(1), n(2)}, n(3), out);
   if (name == "encode") PATH.encode({Format(n(0)), in[0], in[1], out, n(1), n(2), kThreads});
-  if (name == "sample") PATH.sample({in[0], in[1], in[2], in[3], in[4], out, n(0), n(1), kThreads});
+  if (name == "sample") PATH.sample({in[0], in[1], in[2], in[3], in[4], in[5], out, n(0), n(1), kThreads});
   if (name == "attention")
     PATH.attention({in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8], out, bool(n(0)), n(1), n(2), n(3), n(4),
                     n(5), n(6), kThreads});

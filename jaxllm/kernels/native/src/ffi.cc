@@ -114,18 +114,21 @@ ffi::Error attention(Floats q, Floats k, Floats v, ffi::AnyBuffer, Int layer, In
   return ffi::Error::Success();
 }
 
-ffi::Error sample(Floats logits, Ints rows, Ints positions, Ints adjustments, Ints offsets, Int live, ffi::Result<Ints> out,
-                  std::string_view path, int32_t threads) {
+ffi::Error sample(Floats logits, Ints rows, Ints positions, Ints adjustments, Ints offsets, Ints masks, Int live,
+                  ffi::Result<Ints> out, std::string_view path, int32_t threads) {
   const int count = logits.dimensions()[0];
   if (rows.size_bytes() != count * sizeof(Row) || out->size_bytes() != count * sizeof(Sample)) return invalid("rows", count);
   const Sampling call = {
       logits.typed_data(), reinterpret_cast<const Row*>(rows.typed_data()),
       reinterpret_cast<const Adjustment*>(adjustments.typed_data()), positions.typed_data(), offsets.typed_data(),
-      reinterpret_cast<Sample*>(out->typed_data()), int(logits.dimensions()[1]), std::clamp(*live.typed_data(), 0, count),
-      resolve(threads)};
-  for (int row = 0; row < call.live; ++row)
+      masks.typed_data(), reinterpret_cast<Sample*>(out->typed_data()), int(logits.dimensions()[1]),
+      std::clamp(*live.typed_data(), 0, count), resolve(threads)};
+  if (masks.dimensions()[1] != (call.vocab + 31) / 32) return invalid("mask width", masks.dimensions()[1]);
+  for (int row = 0; row < call.live; ++row) {
+    if (!within(call.rows[row].mask, masks.dimensions()[0] + 1)) return invalid("mask", row);
     for (int i = call.offsets[row]; i < call.offsets[row + 1]; ++i)
       if (!within(i, adjustments.dimensions()[0]) || !within(call.adjustments[i].token, call.vocab)) return invalid("adjustment", i);
+  }
   std::fill(call.out, call.out + count, Sample{});
   resolve(path)->sample(call);
   return ffi::Error::Success();
@@ -173,7 +176,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, attention,
                                   .Ret<Floats>().Ret<ffi::AnyBuffer>().Attr<std::string_view>("path").Attr<int32_t>("threads"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_sample, sample,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Int>()
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Int>()
                                   .Ret<Ints>().Attr<std::string_view>("path").Attr<int32_t>("threads"));
 
 #pragma GCC visibility pop

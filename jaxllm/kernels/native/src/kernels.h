@@ -103,7 +103,7 @@ struct Row {
   float temperature;
   int32_t top_k;
   float top_p, min_p;
-  int32_t logprobs, target;
+  int32_t logprobs, target, mask;
 };
 
 struct Adjustment {
@@ -122,7 +122,7 @@ struct Sampling {
   const float* logits;
   const Row* rows;
   const Adjustment* adjustments;
-  const int32_t *positions, *offsets;
+  const int32_t *positions, *offsets, *masks;
   Sample* out;
   int vocab, live, threads;
 };

@@ -53,6 +53,18 @@ struct Distribution {
     for (int i = vocab; i < blocks * kSpan; ++i) logits[i] = -kInfinity;
   }
 
+  // Rules out each token whose bit is clear. Most words have all their bits alike.
+  void keep(const int32_t* mask, int words) const {
+    for (int word = 0; word < words; ++word) {
+      if (mask[word] == -1) continue;
+      float* own = logits + 32 * word;
+      if (mask[word] == 0)
+        for (int i = 0; i < 32; i += kLanes) store(own + i, splat(-kInfinity));
+      else
+        for (uint32_t clear = ~mask[word]; clear; clear &= clear - 1) own[__builtin_ctz(clear)] = -kInfinity;
+    }
+  }
+
   void find_peaks() const {
     for (int block = 0; block < blocks; ++block) masses[block] = over_block<kMax>(block, Logit{});
   }
@@ -154,6 +166,7 @@ struct SampleJob : Sampling {
         float& logit = all.logits[entry->token];
         logit = (logit > 0 ? logit / entry->shrink : logit * entry->shrink) + entry->add;
       }
+      if (row.mask) all.keep(masks + size_t(row.mask - 1) * ceil_div(vocab, 32), ceil_div(vocab, 32));
       all.find_peaks();
       token = all.likeliest();
       if (row.temperature > 1e-8f) token = all.draw(row, positions[index], token);

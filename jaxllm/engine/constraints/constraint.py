@@ -1,0 +1,121 @@
+"""One request's place in its grammars. It follows from the answer's tokens alone, and no runner holds any of it."""
+
+import copy
+from collections import deque
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+from llguidance import LLMatcher
+
+from jaxllm.engine.constraints.compiler import unusable
+from jaxllm.engine.step import mask_words
+
+
+def allows(mask: np.ndarray, token: int) -> bool:
+    return bool(int(mask[token >> 5]) >> (token & 31) & 1)
+
+
+def mask_of(tokens: Sequence[int], vocab_size: int) -> np.ndarray:
+    mask = np.zeros(mask_words(vocab_size), np.uint32)
+    for token in tokens:
+        mask[token >> 5] |= 1 << (token & 31)
+    return mask.view(np.int32)
+
+
+class Track:
+    """The place in one grammar."""
+
+    def __init__(self, compiled: LLMatcher, param: str, vocab_size: int) -> None:
+        self._source, self._own = compiled, None  # a request that waits holds no copy
+        self._param, self._vocab_size = param, vocab_size
+        self._forced: deque[int] | None = None
+        self._mask: np.ndarray | None = None
+
+    @property
+    def matcher(self) -> LLMatcher:
+        if self._own is None:
+            self._own = self._source.deep_copy()  # type: ignore[assignment]
+        return self._own  # type: ignore[return-value]
+
+    def forced(self) -> int | None:
+        """The next token, if there is no choice."""
+        if self._forced is None:
+            self._forced = deque(() if self.matcher.is_stopped() else self.matcher.compute_ff_tokens())
+        return self._forced[0] if self._forced else None
+
+    def mask(self) -> np.ndarray:
+        if self._mask is None and (token := self.forced()) is not None:
+            self._mask = mask_of([token], self._vocab_size)
+        elif self._mask is None:
+            words = np.frombuffer(self.matcher.compute_bitmask(), np.int32)[: mask_words(self._vocab_size)].copy()
+            self._check()
+            if spare := self._vocab_size % 32:  # llguidance's own end token is there
+                words[-1] &= (1 << spare) - 1
+            self._mask = words
+        return self._mask
+
+    def accept(self, token: int) -> None:
+        if self.forced() is not None and self._forced:
+            self._forced.popleft()
+        self._forced, self._mask = self._forced or None, None
+        self.matcher.consume_token(token)
+        self._check()
+
+    def fork(self) -> "Track":
+        twin = copy.copy(self)
+        twin._source, twin._own, twin._forced = self.matcher, None, copy.copy(self._forced)
+        return twin
+
+    def _check(self) -> None:
+        if self.matcher.is_error():
+            raise unusable(self._param, self.matcher.get_error())
+
+
+class Constraint:
+    """An answer follows one of several grammars, such as that of a schema and that of tool calls.
+
+    A thought may come before it. It has a grammar too, which only keeps the model from ending in the middle of it.
+    """
+
+    def __init__(self, answers: list[Track], thought: Track | None = None, must_think: bool = False) -> None:
+        self._answers, self._thought, self._thinking = answers, thought, must_think
+
+    @property
+    def accepting(self) -> bool:
+        """Whether the answer may end here."""
+        return any(track.matcher.is_accepting() for track in self._open() if track is not self._thought)
+
+    @property
+    def complete(self) -> bool:
+        """Whether it must."""
+        return not self._thought and all(track.matcher.is_stopped() for track in self._answers)
+
+    def forced(self) -> int | None:
+        first, *others = self._open()
+        return None if others else first.forced()
+
+    def mask(self) -> np.ndarray:
+        """Without the end tokens. Do not change it."""
+        return reduce(np.bitwise_or, (track.mask() for track in self._open()))
+
+    def accept(self, token: int) -> None:
+        if len(takers := self._open()) > 1:
+            takers = [track for track in takers if allows(track.mask(), token)]
+        if (thought := self._thought) and thought in takers:
+            thought.accept(token)
+            self._thought, self._thinking = None if thought.matcher.is_stopped() else thought, True
+            return
+        self._thought, self._answers = None, takers
+        for track in takers:
+            track.accept(token)
+
+    def fork(self) -> "Constraint":
+        """A copy to try tokens on, until this one takes another."""
+        return Constraint([t.fork() for t in self._answers], self._thought and self._thought.fork(), self._thinking)
+
+    def _open(self) -> list[Track]:
+        """Those that may take the next token."""
+        if not (thought := self._thought):
+            return self._answers
+        return [thought] if self._thinking and not thought.matcher.is_accepting() else [thought, *self._answers]

@@ -1,0 +1,73 @@
+"""Writes, in llguidance's terms, the grammars of a request's answer, its tool calls and its reasoning."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher
+
+from jaxllm.engine.sampling import Sampling
+from jaxllm.text.call_formats import CallFormat
+from jaxllm.text.thoughts import Thought
+from jaxllm.text.tools import Tools
+
+# JSON is written one way, as `json.dumps` does. A model cannot lose itself in whitespace, and more tokens are forced.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANYTHING = "/(?s:.*)/"
+
+
+@dataclass(frozen=True)
+class Grammar:
+    text: str
+    param: str  # the field that it comes from, for errors
+    nests: bool = False  # a user wrote rules or schemas that refer to each other
+    gbnf: bool = False  # llama.cpp's notation
+
+
+def answer_grammar(sampling: Sampling) -> Grammar | None:
+    if sampling.json_schema is not None:
+        return Grammar(f"start: {_json(sampling.json_schema)}", "json_schema", nests=True)
+    if sampling.regex is not None:
+        return Grammar(LLMatcher.grammar_from_regex(sampling.regex), "regex")
+    if sampling.choices is not None:
+        return Grammar("start: CHOICE\nCHOICE: " + " | ".join(map(_literal, sampling.choices)), "choices")
+    if sampling.grammar is not None:
+        gbnf = re.search(r"(?m)^[ \t]*root[ \t]*::=", sampling.grammar) is not None
+        return Grammar(sampling.grammar, "grammar", nests=True, gbnf=gbnf)
+    return None
+
+
+def calls_grammar(tools: Tools, form: CallFormat, or_text: bool) -> Grammar:
+    """One call or more. With `or_text`, any text is allowed too, until it has the opener of a call."""
+    opener, rules = _literal(form.opener), []
+    if or_text:
+        text = r"/[^{\s](?s:.*)/" if form.bare else _ANYTHING
+        rules += [f"start: TEXT? | opened calls{' | calls' * form.bare}", f"TEXT: {text}"]
+        rules += [f"opened[lazy]: {'TEXT?' if form.bare else 'TEXT'} {opener}"]
+    else:
+        rules += [f"start: {opener}{'?' * form.bare} calls"]
+    more = f"({_literal(form.separator)} call)*" if tools.parallel else ""
+    rules += [f"calls: {_literal(form.begin)} call {more} {_literal(form.end)}"]
+    rules += ["call: " + " | ".join(f"call_{index}" for index in range(len(tools.functions)))]
+    for index, (name, function) in enumerate(tools.functions.items()):
+        checked = tools.mode == "required" or function.get("strict")
+        schema = function.get("parameters", {"additionalProperties": False}) if checked else {}
+        head = _literal(form.before_name + name + form.after_name)
+        rules += [f"call_{index}: {head} {_json({'type': 'object'} | schema)} {_literal(form.tail)}"]
+    return Grammar("\n".join(rules), "tools", nests=True)
+
+
+def thought_grammar(thought: Thought) -> Grammar:
+    opener = "" if thought.begun else _literal(thought.opener)
+    rules = rf"start: {opener} thought /\n{{1,2}}/?", f"thought[lazy]: {_ANYTHING} {_literal(thought.closer)}"
+    return Grammar("\n".join(rules), "messages")
+
+
+def _json(schema: Any) -> str:
+    own = schema.get("x-guidance")
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | (own if isinstance(own, dict) else {})})
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""

@@ -1,0 +1,57 @@
+"""How each family of models writes a tool call, and which family a chat template belongs to."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are written as `opener`, `begin`, each call with `separator` between them, and `end`.
+
+    A call is `before_name`, its name, `after_name`, its arguments as a JSON object, and `tail`.
+    """
+
+    opener: str
+    begin: str
+    separator: str
+    end: str
+    closer: str = ""  # the marker with which `end` ends
+    before_name: str = '{"name": "'
+    after_name: str = '", "arguments": '
+    tail: str = "}"
+    bare: bool = False  # calls that make up the whole answer have no opener
+
+    def write(self, calls: Sequence[tuple[str, str]]) -> str:
+        """From each call's name and arguments."""
+        written = (self.before_name + name + self.after_name + arguments + self.tail for name, arguments in calls)
+        return self.opener * (not self.bare) + self.begin + self.separator.join(written) + self.end
+
+
+HERMES = CallFormat("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", "</tool_call>")
+SMOLLM2 = CallFormat("<tool_call>", "[", ", ", "]</tool_call>", "</tool_call>")
+LLAMA3 = CallFormat("<|python_tag|>", "", "; ", "", after_name='", "parameters": ', bare=True)
+MISTRAL = CallFormat("[TOOL_CALLS]", "[", ", ", "]")
+MISTRAL_V11 = CallFormat("[TOOL_CALLS]", "", "[TOOL_CALLS]", "", before_name="", after_name="[ARGS]", tail="")
+CALL_ID = "[CALL_ID]"  # in that format, an id may follow the name
+
+CALL_MARKERS = (HERMES.opener, HERMES.closer, LLAMA3.opener, MISTRAL.opener, MISTRAL_V11.after_name, CALL_ID)
+
+
+def own_format(source: str) -> CallFormat | None:
+    """That of a template which presents tools itself. None if it does not, or asks for calls in some other way."""
+    if not re.search(r"\btools\b", source):
+        return None
+    if MISTRAL.opener in source:
+        spaced = replace(MISTRAL, begin=" [") if "[TOOL_CALLS] [" in source else MISTRAL
+        return MISTRAL_V11 if MISTRAL_V11.after_name in source else spaced
+    if HERMES.opener in source:
+        return None if "<function=" in source or "<arg_key>" in source else HERMES  # those two hold XML
+    if "parameters" in source and any(mark in source for mark in ("<|start_header_id|>", LLAMA3.opener, "ipython")):
+        return LLAMA3
+    return None
+
+
+def taught_format(source: str) -> CallFormat:
+    """The one to describe to a model whose template has none. SmolLM2 was trained on its own all the same."""
+    return SMOLLM2 if "SmolLM" in source else HERMES

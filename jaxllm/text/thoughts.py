@@ -1,0 +1,64 @@
+"""Separates a model's reasoning from the answer that follows it."""
+
+import enum
+from dataclasses import dataclass
+
+from jaxllm.text.stream import before_partial
+
+THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+
+
+@dataclass(frozen=True)
+class Thought:
+    """Reasoning between two markers, with which an answer may start."""
+
+    opener: str
+    closer: str
+    begun: bool  # in the prompt
+
+
+class _Place(enum.Enum):
+    START = enum.auto()
+    THOUGHT = enum.auto()
+    ANSWER = enum.auto()
+
+
+class ThoughtReader:
+    """The markers are dropped, and so are the line breaks beside them."""
+
+    def __init__(self, thought: Thought) -> None:
+        self._thought, self._place, self._held = thought, _Place.START, ""
+        self._after_marker = False
+
+    def push(self, text: str, final: bool) -> tuple[str, str]:
+        """The reasoning and the part of the answer that are settled now."""
+        thought, reasoning = self._thought, ""
+        self._held += text
+        if self._place is _Place.START:
+            start = self._held.lstrip()
+            if start.startswith(thought.opener):
+                self._enter(_Place.THOUGHT, start.removeprefix(thought.opener))
+            elif not final and thought.opener.startswith(start):
+                return "", ""
+            elif thought.begun:
+                self._enter(_Place.THOUGHT, self._held)
+            else:
+                self._place = _Place.ANSWER
+        if self._place is _Place.THOUGHT:
+            reasoning, closed, rest = self._trimmed().partition(thought.closer)
+            if not closed:
+                reasoning = reasoning if final else before_partial(reasoning, thought.closer)
+                self._held = self._held[len(reasoning := reasoning.rstrip("\n")) :]
+                return reasoning, ""
+            self._enter(_Place.ANSWER, rest)
+        answer, self._held = self._trimmed(), ""
+        return reasoning.rstrip("\n"), answer
+
+    def _enter(self, place: _Place, rest: str) -> None:
+        self._place, self._held, self._after_marker = place, rest, True
+
+    def _trimmed(self) -> str:
+        if self._after_marker:
+            self._held = self._held.lstrip("\n")
+            self._after_marker = not self._held
+        return self._held

@@ -1,0 +1,112 @@
+"""Rewrites a conversation with tools, so that a template which knows less than OpenAI's API shows all of it."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from jaxllm.base.declare import refuse
+from jaxllm.text.call_formats import LLAMA3, MISTRAL, CallFormat
+from jaxllm.text.tools import Tools
+
+Message = dict[str, Any]
+
+_DESCRIPTION = """\
+You can call these tools:
+<tools>{tools}</tools>
+
+To use tools, reply with the calls and nothing else, in exactly this form:
+{example}
+
+Each result comes back in <tool_response> tags. When you have the results, or need no tool, answer in plain words."""
+
+
+def describe(tools: Tools, form: CallFormat) -> str:
+    """For the system message of a template that presents no tools itself."""
+    example = form.write([("tool_name", '{"argument": "value"}')])
+    return _DESCRIPTION.format(tools=json.dumps(tools.definitions, ensure_ascii=False), example=example)
+
+
+def with_system_text(messages: list[Message], text: str) -> list[Message]:
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+
+
+def with_user_text(messages: list[Message], text: str) -> list[Message]:
+    """For a template that takes no system message."""
+    if messages[0]["role"] != "user":
+        return [{"role": "user", "content": text}, *messages]
+    return [messages[0] | {"content": f"{text}\n\n{messages[0]['content']}"}, *messages[1:]]
+
+
+def fit_history(messages: list[Message], source: str, form: CallFormat, own: bool) -> list[Message]:
+    """The calls and results of earlier turns. `own` says that `form` is that of the template `source`."""
+    calls = [_calls(message, index) for index, message in enumerate(messages)]
+    if not (own and "tool_calls" in source):
+        messages = [_written(message, form, made) for message, made in zip(messages, calls, strict=True)]
+    elif form is LLAMA3:
+        messages = list(_one_call_a_turn(messages))
+    elif form.opener == MISTRAL.opener:
+        messages = list(map(_with_short_ids, messages))
+    return messages if own and re.search("[\"']tool[\"']", source) else list(_results_from_the_user(messages))
+
+
+def _calls(message: Message, index: int) -> list[tuple[str, str]]:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call.get("function", call)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise refuse(f"messages[{index}].tool_calls", 'calls such as {"function": {"name": ...}}', call)
+        arguments = function.get("arguments") or {}
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        calls.append((function["name"], text))
+    return calls
+
+
+def _written(message: Message, form: CallFormat, calls: list[tuple[str, str]]) -> Message:
+    if not calls:
+        return message
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], form.write(calls)]))}
+
+
+def _results_from_the_user(messages: list[Message]) -> Iterator[Message]:
+    """In one message with whatever the user says next, as many templates want the two roles to take turns."""
+    for _, group in groupby(messages, lambda message: message["role"] in ("tool", "user")):
+        run = list(group)
+        if all(message["role"] != "tool" for message in run):
+            yield from run
+            continue
+        forms = ("<tool_response>\n{}\n</tool_response>" if one["role"] == "tool" else "{}" for one in run)
+        yield {"role": "user", "content": "\n".join(map(str.format, forms, (one["content"] for one in run)))}
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Llama 3's template refuses more. So each of several calls comes just before its result."""
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if waiting:
+            answered = [call for call in waiting if call.get("id") == message.get("tool_call_id")]
+            for call in (answered or waiting)[:1] if message["role"] == "tool" else [*waiting]:
+                waiting.remove(call)
+                yield {"role": "assistant", "content": None, "tool_calls": [call]}
+        if len(message.get("tool_calls", ())) > 1:
+            waiting += message["tool_calls"]
+        else:
+            yield message
+    yield from ({"role": "assistant", "content": None, "tool_calls": [call]} for call in waiting)
+
+
+def _with_short_ids(message: Message) -> Message:
+    """Mistral's template wants nine letters or digits."""
+
+    def short(id: Any) -> str:
+        return id if re.fullmatch("[A-Za-z0-9]{9}", str(id)) else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id"))}
+    calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message

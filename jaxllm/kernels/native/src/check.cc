@@ -52,10 +52,10 @@ int exercise(const Path& path, int kernel, float* out) {
     return kTokens * kHeads * kHeadDim;
   }
   if (kernel == kInt4 + 2) {
-    const Row row = {0, 1, 2, 0.2f, 50, 0.9f, 0, 1, -1};
-    const int32_t zeros[2] = {};
+    const Row row = {0, 1, 2, 0.2f, 50, 0.9f, 0, 1, -1, 1};
+    const int32_t zeros[2] = {}, mask[10] = {-1, 0, 0x12345678, 0, -1, 0, 0, 0x0ff0, 0, -1};
     Sample sample = {};
-    path.sample({x.data(), &row, nullptr, zeros, zeros, &sample, 300, 1, 1});
+    path.sample({x.data(), &row, nullptr, zeros, zeros, mask, &sample, 300, 1, 1});
     out[0] = x[sample.token], out[1] = sample.logprob, out[2] = x[sample.top_ids[0]];
     return 3;
   }

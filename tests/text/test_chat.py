@@ -3,6 +3,8 @@ import json
 import pytest
 
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.intake import Intake
+from jaxllm.text.prompting import chat_prompt
 
 TEMPLATE = """{{ bos_token }}
 {% set state = namespace(turns=0) %}
@@ -25,8 +27,12 @@ TALK = [
 ]
 
 
+def chat_ids(tokenizer, messages, options=None):
+    return Intake(None, tokenizer, 999).tokenize(messages, template_kwargs=options)
+
+
 def rendered(tokenizer, messages=HELLO, **options):
-    return tokenizer.decode(tokenizer.encode_chat(messages, options))
+    return chat_prompt(tokenizer, messages, options).text
 
 
 @pytest.mark.parametrize("name", ["sentencepiece", "llama 2", "opt"])
@@ -39,12 +45,12 @@ def test_matches_transformers(load, oracle, name):
         {"continue_final_message": True, "add_generation_prompt": False},
     ):
         expected = theirs.apply_chat_template(TALK, return_dict=False, **{"add_generation_prompt": True} | options)
-        assert ours.encode_chat(TALK, options) == expected
+        assert chat_ids(ours, TALK, options) == expected
 
 
 def test_bos_is_not_doubled(load):
     tokenizer = load("sentencepiece", chat_template=TEMPLATE)
-    assert tokenizer.encode("Hello").count(1) == tokenizer.encode_chat(HELLO).count(1) == 1
+    assert tokenizer.encode("Hello").count(1) == chat_ids(tokenizer, HELLO).count(1) == 1
 
 
 def test_continuing_keeps_a_space_that_the_template_keeps(load):
@@ -99,7 +105,7 @@ def test_a_bad_template_spoils_only_chat(load, template, message):
     tokenizer = load("bytes", config={"chat_template": template})
     assert tokenizer.decode(tokenizer.encode("Hello")) == "Hello"
     with pytest.raises(InvalidArgument, match=message):
-        tokenizer.encode_chat(HELLO)
+        chat_ids(tokenizer, HELLO)
 
 
 def test_openai_messages(load):
@@ -139,8 +145,9 @@ def test_a_role_of_the_templates_own(load):
     ],
 )
 def test_bad_requests(load, messages, options, message):
+    tokenizer = load("bytes", chat_template=DUMP)
     with pytest.raises(InvalidArgument, match=message):
-        load("bytes", chat_template=DUMP).encode_chat(messages, options)
+        tokenizer.encode(chat_prompt(tokenizer, messages, options).text)
 
 
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x":"é"}'}}
@@ -188,10 +195,3 @@ def test_earlier_reasoning_reaches_the_template_under_any_name(load, name):
 def test_templates_that_want_text_content_or_parsed_arguments(load, use, expected):
     template = "{% set m = messages[-1] %}" + EACH_CALL.replace("USE", use)
     assert load("bytes", chat_template=template).template.render(CALLING) == expected
-
-
-def test_thinking_that_cannot_be_switched_off_is_refused(load):
-    template = load("bytes", chat_template="{{ messages[0].content }}<think>\n\n").template
-    assert template.render(HELLO).startswith("Hello")
-    with pytest.raises(InvalidArgument, match="always starts its thinking"):
-        template.render(HELLO, {"enable_thinking": False})

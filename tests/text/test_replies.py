@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from jaxllm.engine.intake import Intake
-from jaxllm.engine.outputs import join_chunks
+from jaxllm.engine.outputs import join_chunks, merge_chunks
 from jaxllm.engine.step import SAMPLE
-from jaxllm.serve.call import _merge
 from jaxllm.serve.openai_reply import Reply
 from jaxllm.serve.openai_request import ChatBody, CompletionBody, read_request
 
@@ -66,7 +65,7 @@ def answers(values, script, intake, rng):
     reply, streamed = Reply(body.model_copy(update={"stream": True}), generations, "", "m", intake.tokenizer), {}
     while chunks:
         piled, chunks = chunks[: (count := rng.randint(1, 3))], chunks[count:]
-        (choice,) = json.loads(reply.event(0, _merge(piled))[6:])["choices"]
+        (choice,) = json.loads(reply.event(0, merge_chunks(piled))[6:])["choices"]
         streamed["text"] = streamed.get("text", "") + choice.get("delta", {}).get("content", choice.get("text"))
         for name, part in choice["logprobs"].items():
             streamed.setdefault(name, []).extend(part)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxllm import InvalidArgument, Unavailable
+from jaxllm import InvalidArgument, Sampling, Unavailable
 from jaxllm.base.abandon import run_until
 from jaxllm.engine.intake import Intake
 from jaxllm.text import sandbox
@@ -20,7 +20,7 @@ RECURSION = "{% macro f(n) %}{% if n %}{% set _ = f(n - 1) %}{% set _ = f(n - 1)
 def test_a_loop_ends_at_the_time_limit(load, template, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1)
     with pytest.raises(InvalidArgument, match=r"did not finish in 0\.1 s"):
-        load("bytes", chat_template=template).encode_chat(HELLO)
+        load("bytes", chat_template=template).template.render(HELLO)
 
 
 def test_a_loop_ends_with_its_caller(load, monkeypatch):
@@ -28,7 +28,7 @@ def test_a_loop_ends_with_its_caller(load, monkeypatch):
     tokenizer, left = load("bytes", chat_template=FOREVER.replace("BODY", "")), threading.Event()
     threading.Timer(0.1, left.set).start()
     with pytest.raises(Unavailable, match="has ended"):
-        run_until(left, lambda: tokenizer.encode_chat(HELLO))
+        run_until(left, lambda: tokenizer.template.render(HELLO))
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_huge_value_is_never_built(load, template):
     tracemalloc.start()
     try:
         with pytest.raises(InvalidArgument, match=r"more than 16777216 characters|number is too large"):
-            tokenizer.encode_chat(HELLO)
+            tokenizer.template.render(HELLO)
         assert tracemalloc.get_traced_memory()[1] < 2**26
     finally:
         tracemalloc.stop()
@@ -78,8 +78,9 @@ def test_the_rendered_text_is_limited_before_it_is_tokenized(load, content, kwar
     tokenizer = load("bytes", chat_template="{{ tools | tojson(indent=4) }}{{ messages[0].content }}")
     tokenizer.max_token_chars, lengths, encode = 256, [], tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, *a, **k: lengths.append(len(text)) or encode(text, *a, **k))
+    intake = Intake(SimpleNamespace(vocab_size=340, num_hidden_layers=1, eos_token_ids=()), tokenizer, 2**17)
     with pytest.raises(InvalidArgument, match=message):
-        Intake(SimpleNamespace(), tokenizer, 2**17).prompt_ids([{"role": "user", "content": content}], kwargs)
+        intake.generation([{"role": "user", "content": content}], Sampling(), kwargs)
     assert sum(lengths) <= 2**18
 
 

@@ -53,7 +53,7 @@ def test_random_ids_decode_as_in_transformers(load, oracle):
 def test_stop_strings(load, name, text, stop, expected):
     tokenizer = load(name)
     out, stopped = pieces(tokenizer, [], tokenizer.encode(text), stop)
-    assert ("".join(out), stopped) == (expected, expected != text)
+    assert ("".join(out), stopped) == (expected, next((one for one in stop if text.startswith(expected + one)), None))
 
 
 @pytest.mark.parametrize("name", ["sentencepiece", "bytes"])
@@ -67,7 +67,7 @@ def test_stops_hold_back_no_more_and_no_less_than_they_must(load, name):
         for count, token_id in enumerate(ids, 1):
             emitted += stream.push(token_id)
             text = tokenizer.decode(ids[:count]).rstrip("\ufffd")
-            assert stream.stopped == any(stop in text for stop in stops)
+            assert bool(stream.stopped) == any(stop in text for stop in stops)
             if stream.stopped:
                 first = min(text.index(stop) + len(stop) for stop in stops if stop in text)
                 text = text[: min(first - len(stop) for stop in stops if text[:first].endswith(stop))]
@@ -80,4 +80,4 @@ def test_stops_hold_back_no_more_and_no_less_than_they_must(load, name):
 def test_a_stop_string_does_not_reach_into_the_prompt(load):
     tokenizer = load("bytes")
     out, stopped = pieces(tokenizer, tokenizer.encode("ABC"), tokenizer.encode("DEF"), ["CD"])
-    assert ("".join(out), stopped) == ("DEF", False)
+    assert ("".join(out), stopped) == ("DEF", None)

@@ -9,6 +9,7 @@ import pytest
 import sentencepiece
 
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.text.prompting import chat_prompt
 from jaxllm.text.tokenizer import load_tokenizer
 
 LFS = "version https://git-lfs.github.com/spec/v1\n"
@@ -61,7 +62,7 @@ def test_smollm2(texts):
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for text in texts:
         messages = [{"role": "user", "content": text}]
-        ids = ours.encode_chat(messages)
+        ids = ours.encode(chat_prompt(ours, messages).text, False)
         assert ids == theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False), text
         assert ours.decode(ids) == theirs.decode(ids)
 

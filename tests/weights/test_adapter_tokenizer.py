@@ -8,6 +8,7 @@ import pytest
 import jaxllm
 from jaxllm.base.options import Options
 from jaxllm.runner.opening import open_model, open_tokenizer
+from jaxllm.text.prompting import chat_prompt
 from tests import tiny
 from tests.weights.adapters import train
 from tests.weights.file_server import COMMIT, REPO
@@ -24,7 +25,8 @@ def theirs(folder, **options):
 
 
 def ours(model, **options):
-    return open_tokenizer(open_model(Options(model, **options))).encode_chat(MESSAGES)
+    tokenizer = open_tokenizer(open_model(Options(model, **options)))
+    return tokenizer.encode(chat_prompt(tokenizer, MESSAGES).text, False)
 
 
 @pytest.fixture(scope="module")

@@ -59,7 +59,9 @@ class Shape:
         """The ids of calls follow from the seed, so that the processes of a script go on with one conversation."""
         thoughts, calls = ThoughtReader(self._thought) if self._thought else None, None
         if self._tools and self._form:
-            key = ascii((secrets.randbits(64) if seed is None else seed % 2**64, len(self._prompt), self._prompt[-999:]))
+            key = ascii(
+                (secrets.randbits(64) if seed is None else seed % 2**64, len(self._prompt), self._prompt[-999:])
+            )
             only_first = bool(self._answers) and not self._shaped
             calls = CallReader(self._form, self._tools, partial(_call_id, key), self._shaped, only_first)
         return ReplyReader(thoughts, calls) if thoughts or calls else None

@@ -24,7 +24,6 @@ from jaxllm.weights.params import Params
 log = logging.getLogger(__name__)
 
 
-
 @dataclass(frozen=True)
 class Head:
     """A program for what follows the last layer."""

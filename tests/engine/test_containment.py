@@ -6,6 +6,7 @@ import pytest
 from jaxllm import InvalidArgument, JaxllmError, Overloaded, Sampling
 from jaxllm.engine import engine as engine_module
 from jaxllm.engine.adjustments import Adjustments, bias_table
+from jaxllm.engine.intake import Ask
 from jaxllm.engine.passes import Backward
 from jaxllm.engine.request import Pinned
 from jaxllm.engine.step import Compiled, Output
@@ -92,7 +93,7 @@ def test_only_the_same_salt_shares_pages():
 def test_a_caller_with_many_requests_takes_turns_with_the_others():
     engine, order = paper_engine(max_running=1), []
     for name, count in [("many", 50), ("one", 1)]:
-        requests = list(engine.intake.generations([[1]], Sampling(max_tokens=1), n=count))
+        requests = list(engine.intake.generations(Ask([[1]], Sampling(max_tokens=1), n=count)))
         for request in requests:
             request.sink = lambda chunk, name=name: order.append(name)
         engine.submit(requests)

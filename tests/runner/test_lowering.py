@@ -69,7 +69,9 @@ def step(request, tmp_path_factory):
     params = abstract_params(declared, formats, plan, kernels, mesh)
     network = Network(model, plan, kernels, XlaLinks(mesh), mesh, platform, exact=dtype == "float32")
     limits = Limits(PAGES, 8192, 256, PREFILL, shape.stages)
-    bucket = next(bucket for bucket in buckets(limits, network.width, network.model.config.vocab_size) if bucket.tokens == tokens)
+    bucket = next(
+        bucket for bucket in buckets(limits, network.width, network.model.config.vocab_size) if bucket.tokens == tokens
+    )
     traced = trace_step(network, params, limits, bucket)
     return Step(network, bucket, traced, traced.lower(lowering_platforms=(target,)).as_text(), planned, params)
 

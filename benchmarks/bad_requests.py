@@ -10,8 +10,8 @@ import grpc
 from jaxllm import InvalidArgument, Sampling
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc.connection import INFERENCE
-from jaxllm.serve.batch import JobBody
-from jaxllm.serve.openai_request import ChatBody, CompletionBody
+from jaxllm.serve.batch.native import JobBody
+from jaxllm.serve.dialects.openai_request import ChatBody, CompletionBody
 
 MESSAGE = {"role": "user", "content": "a"}
 BODIES = {

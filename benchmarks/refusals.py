@@ -27,8 +27,8 @@ import psutil
 import jaxllm
 from benchmarks.bad_requests import Case, grpc_cases, grpc_status, json_cases
 from benchmarks.server import Server
-from jaxllm.serve.batch import run_jobs
-from jaxllm.serve.jobs import Results, read_jobs
+from jaxllm.serve.batch.files import Results, read_jobs
+from jaxllm.serve.batch.run import run_jobs
 
 CAP = 2**30
 LIMITS = {"seconds": 1.0, "megabytes": 100.0, "wait": 0.5}

@@ -9,6 +9,7 @@ from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, Unavail
 from jaxllm.base.version import VERSION
 from jaxllm.engine.outputs import Chunk, Completion, Score, Timing, Usage
 from jaxllm.engine.sampling import Sampling
+from jaxllm.text.tools import ToolCall
 
 if TYPE_CHECKING:
     from jaxllm.api.client import Client
@@ -27,6 +28,7 @@ __all__ = [
     "Sampling",
     "Score",
     "Timing",
+    "ToolCall",
     "Unavailable",
     "Usage",
     "generate",

@@ -8,18 +8,20 @@ from typing import Any
 import grpc
 import numpy as np
 
-from jaxllm.api.methods import Methods, Samplings, TemplateKwargs
-from jaxllm.api.prompts import samplings, split_prompts
+from jaxllm.api.methods import Methods
+from jaxllm.api.prompts import split_prompts
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire, wire_arrays
 from jaxllm.api.rpc.connection import Connection
 from jaxllm.api.rpc.options import DEFAULT_PORT, ClientOptions
 from jaxllm.api.rpc.outcomes import error_for
 from jaxllm.base.declare import boolean, refuse
-from jaxllm.engine.intake import Messages, is_chat
-from jaxllm.engine.outputs import Chunk, Score, join_chunks
+from jaxllm.base.progress import Advance, no_progress
+from jaxllm.engine.intake import Ask, TemplateKwargs, is_chat
+from jaxllm.engine.outputs import Chunk, Completion, Score, join_chunks
 from jaxllm.engine.passes import Pass
 from jaxllm.engine.sampling import Sampling
+from jaxllm.text.tools import Tools
 
 _BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
 
@@ -41,23 +43,6 @@ class Client(Methods):
         options: dict[str, Any] = {"api_key": api_key, "timeout": timeout, "tls": tls, "ca_file": ca_file}
         self._connection = Connection(address, ClientOptions(**options))
 
-    def stream(
-        self, prompt: Any, *, sampling: Samplings = None, template_kwargs: TemplateKwargs = None, **options: Any
-    ) -> Generator[Chunk, None, None]:
-        """The answer to one prompt or conversation, as it is made. Closing the iterator cancels the request."""
-        (chosen,) = samplings(1, sampling, options)
-        return self._chunks(_request(prompt, chosen, template_kwargs), chosen)
-
-    def tokenize(self, text: str | Messages, add_special_tokens: bool = True) -> list[int]:
-        request = pb.TokenizeRequest(add_special_tokens=boolean("add_special_tokens", add_special_tokens))
-        if isinstance(text, str):
-            request.text = wire.pack_text(text, "text")
-        elif is_chat(text):
-            request.messages.extend(wire.pack_messages(text))
-        else:
-            raise refuse("text", "a string or a list of messages", text)
-        return list(self._connection.call("Tokenize", request).token_ids)
-
     def detokenize(self, token_ids: Sequence[int]) -> str:
         request = pb.DetokenizeRequest(token_ids=wire.pack_ids(token_ids, "token_ids"))
         return self._connection.call("Detokenize", request).text
@@ -73,14 +58,33 @@ class Client(Methods):
         """Cancel the calls in progress, and hang up."""
         self._connection.close()
 
-    def _complete(
-        self, prompts: list[Any], many: bool, sampling: Samplings, options: dict[str, Any], kwargs: TemplateKwargs
-    ) -> Any:
-        chosen = samplings(len(prompts), sampling, options)
-        requests = [_request(prompt, one, kwargs) for prompt, one in zip(prompts, chosen, strict=True)]
-        replies = self._connection.call_each("Generate", requests)
-        completions = [join_chunks([chunk]) for chunk in map(wire.unpack_output, replies, chosen)]
-        return completions if many else completions[0]
+    def _status(self) -> pb.StatusResponse:
+        return self._connection.call("Status", pb.StatusRequest())
+
+    def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
+        choices = [choice for ask in asks for choice in ask.choices()]
+        replies = self._connection.call_each("Generate", [*map(_request, choices)], advance)
+        pairs = zip(replies, choices, strict=True)
+        return [join_chunks([wire.unpack_output(reply, choice.sampling)]) for reply, choice in pairs]
+
+    def _stream(self, ask: Ask) -> Generator[Chunk, None, None]:
+        return self._chunks(_request(ask), ask.sampling)
+
+    def _tokenize(self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None) -> list[int]:
+        special = boolean("add_special_tokens", special)
+        request = pb.TokenizeRequest(add_special_tokens=special, **_for_the_template(template_kwargs, tools))
+        if isinstance(text, str):
+            request.text = wire.pack_text(text, "text")
+        elif is_chat(text):
+            request.messages.extend(wire.pack_messages(text))
+        else:
+            raise refuse("text", "a string or a list of messages", text)
+        return list(self._connection.call("Tokenize", request).token_ids)
+
+    def _embed(self, prompts: list[Any], pooling: str | None, normalize: bool, advance: Advance) -> list[np.ndarray]:
+        requests = [pb.EmbedRequest(**wire.pack_prompt(one), pooling=pooling, normalize=normalize) for one in prompts]
+        replies = self._connection.call_each("Embed", requests, advance)
+        return [np.array(reply.embedding, np.float32) for reply in replies]
 
     def _run(self, passes: Sequence[Pass]) -> list[list[np.ndarray]]:
         if passes[0].grad is None:
@@ -109,9 +113,10 @@ class Client(Methods):
                 yield wire.unpack_output(reply, sampling)
 
 
-def _request(prompt: Any, sampling: Sampling, template_kwargs: TemplateKwargs) -> pb.GenerateRequest:
-    return pb.GenerateRequest(
-        **wire.pack_prompt(prompt),
-        sampling=wire.pack_sampling(sampling),
-        template_kwargs_json=wire.pack_json(template_kwargs, "template_kwargs"),
-    )
+def _request(choice: Ask) -> pb.GenerateRequest:
+    prompt, sampling = wire.pack_prompt(choice.prompts[0]), wire.pack_sampling(choice.sampling)
+    return pb.GenerateRequest(**prompt, sampling=sampling, **_for_the_template(choice.template_kwargs, choice.tools))
+
+
+def _for_the_template(template_kwargs: TemplateKwargs, tools: Tools | None) -> dict[str, Any]:
+    return {"template_kwargs_json": wire.pack_json(template_kwargs, "template_kwargs"), "tools": wire.pack_tools(tools)}

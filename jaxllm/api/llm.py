@@ -3,29 +3,31 @@
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxllm.api.lockstep import Lockstep, collective, collective_call
-from jaxllm.api.methods import Methods, Samplings, TemplateKwargs
-from jaxllm.api.prompts import samplings, split_prompts
+from jaxllm.api.methods import Methods
+from jaxllm.api.prompts import split_prompts
 from jaxllm.base.declare import check_names
 from jaxllm.base.options import DEFAULT_MODEL, Options
+from jaxllm.base.progress import Advance, no_progress
 from jaxllm.engine.batch import Kind
 from jaxllm.engine.calls import run_all, run_streaming
+from jaxllm.engine.embedding import Embedding
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.intake import SCORING, Messages, Prompt
-from jaxllm.engine.outputs import Chunk, Score, join_chunks, to_score
+from jaxllm.engine.intake import SCORING, Ask, Prompt, TemplateKwargs
+from jaxllm.engine.outputs import Chunk, Completion, Score, join_chunks, to_score
 from jaxllm.engine.passes import Pass
 from jaxllm.engine.request import Pinned
-from jaxllm.engine.sampling import Sampling
 from jaxllm.mesh.hosts import all_hosts
 from jaxllm.models.config import ModelConfig
 from jaxllm.runner.startup import load_model, start_engine
+from jaxllm.text.tools import Tools
 
 if TYPE_CHECKING:
     import jax
@@ -69,27 +71,6 @@ class LLM(Methods):
     def _runner(self) -> Any:
         return self._engine.runner
 
-    @collective
-    def stream(
-        self,
-        prompt: Prompt | Messages,
-        *,
-        sampling: Sampling | None = None,
-        template_kwargs: TemplateKwargs = None,
-        **options: Any,
-    ) -> Iterator[Chunk]:
-        """Yield a completion in pieces. Closing the iterator cancels the request."""
-        request = self._engine.intake.generation(prompt, samplings(1, sampling, options)[0], template_kwargs)
-
-        def chunks() -> Iterator[Chunk]:  # holds self, so the model outlives a temporary LLM
-            yield from run_streaming(self._engine, request)
-
-        return chunks()
-
-    def tokenize(self, text: str | Messages, add_special_tokens: bool = True) -> list[int]:
-        """The ids of a text, or of a conversation as `chat` would send it."""
-        return self._engine.intake.tokenize(text, add_special_tokens)
-
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._engine.intake.detokenize(token_ids)
 
@@ -97,7 +78,7 @@ class LLM(Methods):
     def score(self, prompt: Prompt | Sequence[Prompt]) -> Any:
         """A Score with the log-probability of each token given those before it. A list of prompts gives a list."""
         prompts, many = split_prompts(prompt)
-        scores = [to_score(completion) for completion in self._complete(prompts, True, SCORING, {}, None)]
+        scores = [to_score(completion) for completion in self._answer(prompts, True, SCORING, {}, None, None)]
         return scores if many else scores[0]
 
     @collective
@@ -129,13 +110,24 @@ class LLM(Methods):
 
         self._engine.between_steps(swap).result()
 
-    def _complete(
-        self, prompts: list[Any], many: bool, sampling: Samplings, options: dict[str, Any], kwargs: TemplateKwargs
-    ) -> Any:
-        pairs = zip(prompts, samplings(len(prompts), sampling, options), strict=True)
-        requests = [self._engine.intake.generation(prompt, one, kwargs) for prompt, one in pairs]
-        completions = [join_chunks(chunks) for chunks in run_all(self._engine, requests)]
-        return completions if many else completions[0]
+    def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
+        requests = [request for ask in asks for request in self._engine.intake.generations(ask)]
+        return [join_chunks(chunks) for chunks in run_all(self._engine, requests, advance)]
+
+    def _stream(self, ask: Ask) -> Generator[Chunk, None, None]:
+        (request,) = self._engine.intake.generations(ask)
+
+        def chunks() -> Generator[Chunk, None, None]:  # holds self, so the model outlives a temporary LLM
+            yield from run_streaming(self._engine, request)
+
+        return chunks()
+
+    def _tokenize(self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None) -> list[int]:
+        return self._engine.intake.tokenize(text, special, template_kwargs, tools)
+
+    def _embed(self, prompts: list[Any], pooling: str | None, normalize: bool, advance: Advance) -> list[np.ndarray]:
+        requests = [Embedding(self._engine.intake, prompt, pooling, normalize) for prompt in prompts]
+        return [vector for (vector,) in run_all(self._engine, requests, advance)]
 
     @collective
     def _score_endings(self, endings: Sequence[tuple[list[int], int]]) -> list[Score]:

@@ -28,6 +28,7 @@ import numpy as np
 from jaxllm.base.errors import InvalidArgument, Overloaded, Unavailable
 from jaxllm.base.options import Options
 from jaxllm.engine.drafts.speculator import Plan
+from jaxllm.engine.embedding import Embedding
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import Intake
@@ -58,7 +59,7 @@ class Lockstep(Engine):
         with collective_call(self.hosts, "the first chunk of a stream", {"being open": not self.stopped.done()}):
             # Garbage is collected at different times, so what any process has dropped is dropped here by all.
             dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-            prompts = [str(request.tokens) for request in requests if isinstance(request, Generation)]
+            prompts = [str(request.tokens) for request in requests if isinstance(request, Generation | Embedding)]
             inputs = _digest([prompts, [r.pinned and self._numbers.get(r.pinned) for r in requests]])
             digests, gone = zip(*self.hosts.gather([inputs, dropped]), strict=True)
             self._drop({number for own in gone for number in own})
@@ -133,6 +134,7 @@ def collective(method: F) -> F:
         bound = signature.bind(engine, *args, **kwargs)
         bound.apply_defaults()
         arguments = {"LLM": bound.arguments.pop("self"), **bound.arguments.pop("options", {}), **bound.arguments}
+        arguments.pop("progress", None)  # a script may show it in one process
         arguments["being open"] = self._close.alive and not engine.stopped.done()
         with collective_call(engine.hosts, method.__qualname__.replace("Methods", "LLM"), arguments):
             return method(self, *args, **kwargs)
@@ -177,6 +179,8 @@ def _plain(value: Any, depth: int) -> Any:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, Lockstep):
         return value.identity
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):  # a pydantic model
+        return value.__qualname__
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if depth and dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -3,23 +3,28 @@
 import abc
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
 from jaxllm.api.lockstep import collective
-from jaxllm.api.prompts import split_conversations, split_prompts
+from jaxllm.api.prompts import answers_each, samplings, split_conversations, split_prompts
 from jaxllm.base.arrays import split_arrays
-from jaxllm.base.declare import boolean, real, refuse
+from jaxllm.base.declare import boolean, one_of, real, refuse
 from jaxllm.base.errors import Aborted, InvalidArgument
-from jaxllm.engine.intake import Messages, Prompt
+from jaxllm.base.progress import Advance, call_progress, no_progress
+from jaxllm.engine.embedding import POOLINGS
+from jaxllm.engine.intake import Ask, Messages, Prompt, TemplateKwargs
+from jaxllm.engine.outputs import Chunk, Completion
 from jaxllm.engine.passes import Pass
 from jaxllm.engine.sampling import Sampling
+from jaxllm.text.tools import Tools, read_tools
 
 Samplings = Sampling | Sequence[Sampling] | None
-TemplateKwargs = Mapping[str, Any] | None
+ToolList = Sequence[Mapping[str, Any]] | None
+ToolChoice = str | Mapping[str, Any] | None
 Run = Callable[[Sequence[Pass]], list[list[np.ndarray]]]  # a list of arrays for each pass
 
 SESSION_TIMEOUT, SESSION_IDLE_TIMEOUT = 60.0, 600.0
@@ -46,9 +51,20 @@ class Methods(Closing):
     """
 
     @collective
-    def generate(self, prompt: Prompt | Sequence[Prompt], *, sampling: Samplings = None, **options: Any) -> Any:
-        """Continue a text or a list of token ids, and return a Completion. A list of prompts gives a list."""
-        return self._complete(*split_prompts(prompt), sampling, options, None)
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        sampling: Samplings = None,
+        n: int | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Continue a text or a list of token ids, and return a Completion. A list of prompts gives a list.
+
+        With `n`, each prompt gives a list of so many. `progress` switches the bar that a long call shows on a terminal.
+        """
+        return self._answer(*split_prompts(prompt), sampling, options, n, progress)
 
     @collective
     def chat(
@@ -57,10 +73,65 @@ class Methods(Closing):
         *,
         sampling: Samplings = None,
         template_kwargs: TemplateKwargs = None,
+        tools: ToolList = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
+        n: int | None = None,
+        progress: bool | None = None,
         **options: Any,
     ) -> Any:
-        """Answer a conversation, and return a Completion. A list of conversations gives a list."""
-        return self._complete(*split_conversations(messages), sampling, options, template_kwargs)
+        """Answer a conversation, and return a Completion. A list of conversations gives a list.
+
+        The arguments about tools have OpenAI's shapes. `n` and `progress` are as in `generate`.
+        """
+        offered = read_tools(tools, tool_choice, parallel_tool_calls)
+        return self._answer(*split_conversations(messages), sampling, options, n, progress, template_kwargs, offered)
+
+    @collective
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        *,
+        sampling: Sampling | None = None,
+        template_kwargs: TemplateKwargs = None,
+        tools: ToolList = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
+        **options: Any,
+    ) -> Generator[Chunk, None, None]:
+        """Yield the answer to one prompt or conversation in pieces. Closing the iterator cancels the request."""
+        offered = read_tools(tools, tool_choice, parallel_tool_calls)
+        return self._stream(Ask([prompt], samplings(1, sampling, options)[0], template_kwargs, offered))
+
+    def tokenize(
+        self,
+        text: str | Messages,
+        add_special_tokens: bool = True,
+        *,
+        template_kwargs: TemplateKwargs = None,
+        tools: ToolList = None,
+    ) -> list[int]:
+        """The ids of a text, or of a conversation as `chat` would send it."""
+        return self._tokenize(text, add_special_tokens, template_kwargs, read_tools(tools))
+
+    @collective
+    def embeddings(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        pooling: str | None = None,
+        normalize: bool = True,
+        progress: bool | None = None,
+    ) -> np.ndarray:
+        """float32 [texts, hidden], or [hidden] for one text: the final hidden states, pooled, with a length of 1.
+
+        `pooling` is "mean", "weighted_mean" or "last". By default it is the model's own, or else "mean".
+        """
+        prompts, many = split_prompts(texts)
+        pooling = None if pooling is None else one_of(*POOLINGS)("pooling", pooling)
+        with call_progress("Embedding", len(prompts), progress) as advance:
+            vectors = self._embed(prompts, pooling, boolean("normalize", normalize), advance)
+        return np.stack(vectors) if many else vectors[0]
 
     @collective
     def logits(self, token_ids: Any) -> Any:
@@ -121,10 +192,42 @@ class Methods(Closing):
         seconds = session_seconds("timeout", timeout), session_seconds("idle_timeout", idle_timeout)
         return Session(_layers(layers), *self._open_session(*seconds), getattr(self, "_engine", None))
 
+    def _answer(
+        self,
+        prompts: list[Any],
+        many: bool,
+        sampling: Samplings,
+        options: dict[str, Any],
+        n: int | None,
+        progress: bool | None,
+        template_kwargs: TemplateKwargs = None,
+        tools: Tools | None = None,
+    ) -> Any:
+        each = answers_each(n)
+        pairs = zip(prompts, samplings(len(prompts), sampling, options, each), strict=True)
+        asks = [Ask([prompt], own, template_kwargs, tools, each) for prompt, own in pairs]
+        with call_progress("Generating", len(asks) * each, progress) as advance:
+            completions = self._complete(asks, advance)
+        answers: list[Any] = (
+            completions if n is None else [completions[i * each : (i + 1) * each] for i in range(len(asks))]
+        )
+        return answers if many else answers[0]
+
     @abc.abstractmethod
-    def _complete(
-        self, prompts: list[Any], many: bool, sampling: Samplings, options: dict[str, Any], kwargs: TemplateKwargs
-    ) -> Any: ...
+    def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]: ...
+
+    @abc.abstractmethod
+    def _stream(self, ask: Ask) -> Generator[Chunk, None, None]: ...
+
+    @abc.abstractmethod
+    def _tokenize(
+        self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None
+    ) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _embed(
+        self, prompts: list[Any], pooling: str | None, normalize: bool, advance: Advance
+    ) -> list[np.ndarray]: ...
 
     @abc.abstractmethod
     def _run(self, passes: Sequence[Pass]) -> list[list[np.ndarray]]: ...

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxllm.api.llm import LLM
 from jaxllm.api.lockstep import collective_call
-from jaxllm.api.prompts import samplings, split_prompts
+from jaxllm.api.prompts import answers_each, samplings, split_prompts
 from jaxllm.base.options import Options
 from jaxllm.mesh.hosts import all_hosts
 
@@ -14,23 +14,25 @@ _lock = threading.Lock()
 _loaded: dict[Options, LLM] = {}  # at most one
 
 
-def generate(prompt: Any, *, sampling: Any = None, **options: Any) -> Any:
+def generate(
+    prompt: Any, *, sampling: Any = None, n: int | None = None, progress: bool | None = None, **options: Any
+) -> Any:
     """Like `LLM(...).generate(...)`, with the options of both. The last model stays loaded until `unload`."""
-    arguments = {"prompt": prompt, "sampling": sampling, **options, "having a model loaded": bool(_loaded)}
+    arguments = {"prompt": prompt, "sampling": sampling, "n": n, **options, "having a model loaded": bool(_loaded)}
     with collective_call(all_hosts(options.get("mesh")), "generate", arguments):
-        return _generate(prompt, sampling, options)
+        return _generate(prompt, sampling, n, progress, options)
 
 
-def _generate(prompt: Any, sampling: Any, options: dict[str, Any]) -> Any:
+def _generate(prompt: Any, sampling: Any, n: int | None, progress: bool | None, options: dict[str, Any]) -> Any:
     model_options = {f.name: options.pop(f.name) for f in dataclasses.fields(Options) if f.name in options}
     key = Options(**model_options)
-    checked = samplings(len(split_prompts(prompt)[0]), sampling, options)  # before a slow load
+    checked = samplings(len(split_prompts(prompt)[0]), sampling, options, answers_each(n))  # before a slow load
     with _lock:
         if key not in _loaded:
             _loaded.clear()  # which closes the old model, once no other thread is using it
             _loaded[key] = LLM(**model_options)
         llm = _loaded[key]
-    return llm.generate(prompt, sampling=checked)
+    return llm.generate(prompt, sampling=checked, n=n, progress=progress)
 
 
 def unload() -> None:

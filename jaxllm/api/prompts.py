@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.base.declare import check_names, refuse
+from jaxllm.base.declare import check_names, integer, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.sampling import Sampling
 
 CONVERSATION = 'a list such as [{"role": "user", "content": "Hi"}]'
+MAX_N = 65_536
 
 
 def split_prompts(prompt: Any) -> tuple[list[Any], bool]:
@@ -32,8 +33,12 @@ def split_conversations(messages: Any) -> tuple[list[Any], bool]:
     return conversations, many
 
 
-def samplings(count: int, sampling: Any, options: Mapping[str, Any]) -> list[Sampling]:
-    """One Sampling for each prompt. Keywords override `sampling`, and one seed becomes `seed + i`."""
+def answers_each(n: Any) -> int:
+    return 1 if n is None else integer(1, MAX_N)("n", n)
+
+
+def samplings(count: int, sampling: Any, options: Mapping[str, Any], n: int = 1) -> list[Sampling]:
+    """One Sampling for each prompt. Keywords override `sampling`, and one seed becomes `seed + i * n`."""
     check_names(Sampling, options)
     given = sampling if isinstance(sampling, list | tuple) else [Sampling() if sampling is None else sampling]
     if not all(isinstance(one, Sampling) for one in given):
@@ -44,4 +49,4 @@ def samplings(count: int, sampling: Any, options: Mapping[str, Any]) -> list[Sam
             f"sampling has {len(given)} entries for {count} prompts; give one, or one for each", param="sampling"
         )
     merged = [replace(one, **options) if options else one for one in given] * (1 if each else count)
-    return merged if each and "seed" not in options else [one.for_choice(i) for i, one in enumerate(merged)]
+    return merged if each and "seed" not in options else [one.for_choice(i * n) for i, one in enumerate(merged)]

@@ -21,10 +21,15 @@ class JsonReader:
         self._values = self._objects = 0
 
     def object(self, text: str | bytes, name: str, param: str | None = None) -> dict[str, Any]:
+        if not isinstance(value := self.parse(text, name, param), dict):
+            raise InvalidArgument(f"{name} must be a JSON object, got {reprlib.repr(value)}", param=param)
+        return value
+
+    def parse(self, text: str | bytes, name: str, param: str | None = None) -> Any:
         try:
             if isinstance(text, bytes):  # as json.loads would
                 text = text.decode(json.detect_encoding(text), "surrogatepass")
-            value = self.value(text, name, param)
+            return self.value(text, name, param)
         except InvalidArgument:
             raise
         except json.JSONDecodeError as error:
@@ -32,9 +37,6 @@ class JsonReader:
             raise InvalidArgument(f"{name} is not valid JSON: {problem}", param=param) from None
         except ValueError as error:
             raise InvalidArgument(f"{name} is not valid JSON: {error}", param=param) from None
-        if not isinstance(value, dict):
-            raise InvalidArgument(f"{name} must be a JSON object, got {reprlib.repr(value)}", param=param)
-        return value
 
     def value(self, text: str, name: str, param: str | None = None) -> Any:
         """Raises InvalidArgument past a limit, and another ValueError for what is not JSON."""

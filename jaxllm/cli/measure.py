@@ -1,5 +1,6 @@
-"""The measurements of `jaxllm bench`. Every time is wall-clock, around a public call of LLM."""
+"""The measurements of `jaxllm bench`. Every time is wall-clock, around a public call of LLM or Client."""
 
+import secrets
 import statistics
 import time
 import timeit
@@ -9,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.api.client import Client
 from jaxllm.api.llm import LLM
+from jaxllm.api.methods import Methods
 from jaxllm.base.declare import check_fields, integer, option
-from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.host import usable_cores
 from jaxllm.base.mesh_shape import TENSOR, MeshShape
 from jaxllm.base.options import Options, public_name
@@ -20,6 +23,7 @@ from jaxllm.planning.capacity import plan_model, shares
 
 PERCENTILES = (50, 90, 99)
 _PROBE_BYTES = 1 << 30  # well beyond a processor's caches
+_RUNTIME = ("mesh", "platform", "kernels", "quantize")
 _GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 
 
@@ -41,42 +45,66 @@ class Workload:
 
 def measure(llm: LLM, options: Options, work: Workload) -> dict[str, Any]:
     runner = llm._runner
-    context, outputs = runner.limits.max_context, work.output_tokens
-    length = work.prompt_tokens or max(min(512, context - outputs), 1)
-    if length + outputs > context:
-        raise InvalidArgument(
-            f"prompt_tokens ({length}) and output_tokens ({outputs}) exceed max_context ({context}); lower them"
-        )
-    work = replace(work, prompt_tokens=length, requests=work.requests or 2 * work.concurrency)
-    rng = np.random.default_rng(0)
-
-    def seconds(prompt_tokens: int, max_tokens: int) -> float:
-        """The median, after a run that warms up."""
-        times = []
-        for prompt in rng.integers(llm.config.vocab_size, size=(work.repeats + 1, prompt_tokens)).tolist():
-            start = time.perf_counter()
-            llm.generate(prompt, max_tokens=max_tokens, **_GREEDY)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[1:])
-
-    runner.compile_all()  # which shapes the load test meets depends on its timing
+    work = _fitted(work, runner.limits.max_context)
+    runner.compile_all(heads=False)  # which shapes the load test meets depends on its timing
     with progress("Measuring"):
-        prefill, decode = length / seconds(length, 1), outputs / seconds(1, outputs)
-        bandwidth = memory_bandwidth(llm, options.threads)
-        load = _under_load(llm, rng.integers(llm.config.vocab_size, size=(work.requests or 0, length)), work)
+        rates, bandwidth = _rates(llm, work, llm.config.vocab_size), memory_bandwidth(llm, options.threads)
     # A token reads the head, but only one row of the embedding: as much as a model that ties them holds.
     config, held = replace(llm.config, tie_word_embeddings=True), replace(options, quantize=runner.description.quantize)
     read = shares(config, held, plan_model(config, MeshShape(1, 1)), runner.description.platform)[0].weights
     return {
         "model": public_name(options.model),
-        **{name: getattr(runner.description, name) for name in ("mesh", "platform", "kernels", "quantize")},
-        "workload": vars(work),
-        "prefill_tokens_per_second": prefill,
-        "decode_tokens_per_second": decode,
+        **{name: getattr(runner.description, name) for name in _RUNTIME},
+        **rates,
         "weight_bytes_per_token": read,
         "memory_bytes_per_second": bandwidth,
-        "decode_share_of_bandwidth": decode * read / bandwidth,
-        "load": load,
+        "decode_share_of_bandwidth": rates["decode_tokens_per_second"] * read / bandwidth,
+    }
+
+
+def measure_server(client: Client, work: Workload) -> dict[str, Any]:
+    """As the server is set up, and so with its speculation. No prompt repeats, so its prefix cache does not help."""
+    if (status := client._status()).state != "serving":
+        raise Unavailable(f"the server is {status.state}; try again once it is serving")
+    if not status.runtime.vocab_size:
+        raise Unavailable(f"the server runs jaxllm {status.version}, which does not state its vocabulary; upgrade it")
+    work = _fitted(work, status.runtime.max_context)
+    with progress("Measuring"):
+        rates = _rates(client, work, status.runtime.vocab_size)
+    return {"model": status.model, **{name: getattr(status.runtime, name) or None for name in _RUNTIME}, **rates}
+
+
+def _fitted(work: Workload, context: int) -> Workload:
+    outputs = work.output_tokens
+    length = work.prompt_tokens or max(min(512, context - outputs), 1)
+    if length + outputs > context:
+        raise InvalidArgument(
+            f"prompt_tokens ({length}) and output_tokens ({outputs}) exceed max_context ({context}); lower them"
+        )
+    return replace(work, prompt_tokens=length, requests=work.requests or 2 * work.concurrency)
+
+
+def _rates(model: Methods, work: Workload, vocab_size: int) -> dict[str, Any]:
+    rng, length, outputs = np.random.default_rng(0), work.prompt_tokens or 0, work.output_tokens
+    options: dict[str, Any] = {
+        **_GREEDY,
+        "cache_salt": secrets.token_hex(),
+    }  # a server remembers the last run's prompts
+
+    def seconds(prompt_tokens: int, max_tokens: int) -> float:
+        """The median, after a run that warms up."""
+        times = []
+        for prompt in rng.integers(vocab_size, size=(work.repeats + 1, prompt_tokens)).tolist():
+            start = time.perf_counter()
+            model.generate(prompt, max_tokens=max_tokens, progress=False, **options)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[1:])
+
+    return {
+        "workload": vars(work),
+        "prefill_tokens_per_second": length / seconds(length, 1),
+        "decode_tokens_per_second": outputs / seconds(1, outputs),
+        "load": _under_load(model, rng.integers(vocab_size, size=(work.requests or 0, length)), work, options),
     }
 
 
@@ -99,11 +127,11 @@ def memory_bandwidth(llm: LLM, threads: int | None) -> float:
     return sum(part.nbytes for part in parts) / best
 
 
-def _under_load(llm: LLM, prompts: np.ndarray, work: Workload) -> dict[str, Any]:
+def _under_load(model: Methods, prompts: np.ndarray, work: Workload, options: dict[str, Any]) -> dict[str, Any]:
     """Each client sends its next request as soon as the last has ended."""
 
     def request(prompt: np.ndarray) -> np.ndarray:
-        start, chunks = time.perf_counter(), llm.stream(prompt.tolist(), max_tokens=work.output_tokens, **_GREEDY)
+        start, chunks = time.perf_counter(), model.stream(prompt.tolist(), max_tokens=work.output_tokens, **options)
         return np.array([time.perf_counter() - start for chunk in chunks for _ in chunk.token_ids])
 
     start = time.perf_counter()

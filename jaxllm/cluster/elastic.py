@@ -24,7 +24,6 @@ from jaxllm.cluster.messages import Build, FreePort, Surveyed
 from jaxllm.cluster.options import LeaderOptions
 from jaxllm.cluster.remote import CLOSED, Loss, RemoteRunner
 from jaxllm.engine.engine import Engine, MeshLost
-from jaxllm.engine.intake import Intake
 from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.mesh.hosts import describe_error
 from jaxllm.planning.sizing import check_context
@@ -80,7 +79,7 @@ class ElasticPolicy:
         mesh = self._form([])
         # Requests were admitted under this limit, so every later mesh must hold it.
         self._options = replace(options, max_context=mesh.limits.max_context)
-        intake = Intake(self._config, tokenizer, mesh.limits.max_context)
+        intake = opened.intake(tokenizer, mesh.limits.max_context)
         engine = self._engine = make_engine(options, mesh, intake, self._serving)
         threading.Thread(target=self._supervise, args=(engine, mesh), name="jaxllm-leader", daemon=True).start()
         return engine

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from jaxllm.base.errors import JaxllmError
+from jaxllm.base.progress import Advance, no_progress
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.request import Request
 
 
-def run_all(engine: Engine, requests: Sequence[Request]) -> list[list[Any]]:
+def run_all(engine: Engine, requests: Sequence[Request], advance: Advance = no_progress) -> list[list[Any]]:
     """Run requests together, and return all that each one's sink got. An interruption cancels them."""
     results: list[list[Any]] = [[] for _ in requests]
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -26,6 +27,7 @@ def run_all(engine: Engine, requests: Sequence[Request]) -> list[list[Any]]:
         engine.submit(requests)
         for request in requests:
             _checked(engine.wait(ended, request))
+            advance(1)
     finally:
         for request in requests:
             engine.cancel(request)

@@ -42,6 +42,10 @@ def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
+def _tools_need_messages() -> InvalidArgument:
+    return InvalidArgument("tools need a conversation; send messages, not a plain prompt", param="tools")
+
+
 @dataclass(frozen=True)
 class Ask:
     """What a front end asks for, whatever its protocol: `n` answers to each prompt."""
@@ -51,6 +55,11 @@ class Ask:
     template_kwargs: TemplateKwargs = None
     tools: Tools | None = None
     n: int = 1
+
+    def choices(self) -> list["Ask"]:
+        """The same, as one for each answer."""
+        prompts = [prompt for prompt in self.prompts for _ in range(self.n)]
+        return [replace(self, prompts=[p], sampling=self.sampling.for_choice(i), n=1) for i, p in enumerate(prompts)]
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,7 @@ class Intake:
         if ask.template_kwargs and not chat:
             check_kwargs(ask.template_kwargs)  # no template reads them, but their limits hold
         if ask.tools and not chat:
-            raise InvalidArgument("tools need a conversation; send messages, not a plain prompt", param="tools")
+            raise _tools_need_messages()
         if chat and sampling.default_length:
             sampling = replace(sampling, max_tokens=None)
         structure = answer_grammar(sampling)
@@ -114,7 +123,7 @@ class Intake:
                 yield Generation(kind, ids, own, length, ends, text, echo, biases=biases, masks=masks, reader=reader)
 
     def prompt_ids(self, prompt: Prompt | Messages, name: str = "prompt") -> list[int]:
-        """The ids of a text or of ids that are not empty and fit the context. Each check comes before the work it saves.
+        """The prompt's ids, which are not empty and fit the context. Each check comes before the work it saves.
 
         `name` is the field that it came from.
         """
@@ -151,6 +160,8 @@ class Intake:
     ) -> list[int]:
         tokenizer = self._tokenizer("text")
         if isinstance(text, str):
+            if tools:
+                raise _tools_need_messages()
             return tokenizer.encode(text, boolean("add_special_tokens", add_special_tokens))
         if not is_chat(text):
             raise refuse("text", "a string or a list of messages", text)

@@ -15,6 +15,7 @@ class Usage:
     # Speculation. Like timing, these differ from run to run.
     draft_tokens: int = field(default=0, compare=False)  # guesses that the model checked
     accepted_tokens: int = field(default=0, compare=False)  # those that were right, and are part of the completion
+    reasoning_tokens: int = 0  # the part of the completion that was reasoning
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
+from jaxllm.engine.intake import Intake
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.generation_defaults import warn_of_generation_defaults
 from jaxllm.models.hf_config import read_config
+from jaxllm.models.pooling import read_pooling
 from jaxllm.planning.capacity import draft_bytes
 from jaxllm.text.adapter_tokenizer import load_adapted_tokenizer
 from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
@@ -30,6 +33,10 @@ class OpenedModel:
     def draft_bytes(self) -> int:
         """What its draft model takes of the mesh's first device."""
         return draft_bytes(self.draft.config, self.draft.options, self.options) if self.draft else 0
+
+    def intake(self, tokenizer: Tokenizer | None, max_context: int) -> Intake:
+        pooling = cache(partial(read_pooling, self.source.file))
+        return Intake(self.config, tokenizer, max_context, default_pooling=pooling)
 
 
 def open_model(options: Options, source: Source | None = None, draft_source: Source | None = None) -> OpenedModel:

@@ -41,7 +41,7 @@ def load_model(options: Options, serving: bool) -> tuple[Runner, Intake]:
         *(public_name(options.model), description.mesh, description.platform, description.kernels),
         *(limits.max_context, limits.pages * PAGE_SIZE),
     )
-    return runner, Intake(opened.config, tokenizer, limits.max_context)
+    return runner, opened.intake(tokenizer, limits.max_context)
 
 
 def make_engine(options: Options, runner: Runner, intake: Intake, serving: Serving) -> Engine:

@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from jaxllm.api.rpc.outcomes import TooSlow
 from jaxllm.base.abandon import run_until
 from jaxllm.base.errors import JaxllmError, Overloaded
@@ -21,6 +23,7 @@ T = TypeVar("T")
 
 _PAUSE_PER_STREAM = 0.004  # seconds between rounds, for each stream of the last
 _LONGEST_PAUSE = 0.1
+_EMBEDDED_AT_ONCE = 64
 
 
 def call_from_thread(loop: asyncio.AbstractEventLoop, *call: Any) -> None:
@@ -84,6 +87,9 @@ class Call:
 
     @property
     def engine(self) -> Engine:
+        return self.check_open()
+
+    def check_open(self) -> Engine:
         if isinstance(self._engine, JaxllmError):
             raise self._engine
         return self._engine
@@ -151,6 +157,15 @@ class Call:
         async for index, chunk in self.chunks(generations, streaming=False):
             parts[index].append(chunk)
         return [join_chunks(chunks) for chunks in parts]
+
+    async def vectors(self, embeddings: Sequence[Request]) -> list[np.ndarray]:
+        """Some at a time, since one request may have more than the queue has room for."""
+        vectors: list[np.ndarray] = []
+        for start in range(0, len(embeddings), _EMBEDDED_AT_ONCE):
+            part = embeddings[start : start + _EMBEDDED_AT_ONCE]
+            results = {index: vector async for new in self.results(part) for index, (vector,) in new.items()}
+            vectors += (results[index] for index in range(len(part)))
+        return vectors
 
     def fail(self, error: JaxllmError) -> None:
         """Make whatever the call waits for raise `error`."""

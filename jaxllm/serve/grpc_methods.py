@@ -5,17 +5,16 @@ from functools import partial
 
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire
-from jaxllm.api.rpc.outcomes import TooLarge
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.embedding import Embedding
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.intake import MAX_CHARS_PER_TOKEN, SCORING, Intake
+from jaxllm.engine.intake import SCORING, Intake, TemplateKwargs
 from jaxllm.engine.outputs import Chunk, Completion, to_score
 from jaxllm.serve import grpc_passes
 from jaxllm.serve.call import Call, is_long
-from jaxllm.serve.resources import weigh
+from jaxllm.serve.resources import check_tokenizable, weigh, weigh_embeddings
 from jaxllm.serve.service import Service
-
-MAX_TOKENIZE_BYTES = 2**22  # unless the context is longer; tokenizing takes 160 times as much memory
+from jaxllm.text.tools import Tools
 
 
 class Inference:
@@ -34,6 +33,13 @@ class Inference:
     async def Score(self, call: Call, request: pb.ScoreRequest) -> pb.ScoreResponse:
         (completion,) = await call.completions(await _take(call, request))
         return await call.work(lambda: pb.ScoreResponse(request_id=call.id, **vars(to_score(completion))))
+
+    async def Embed(self, call: Call, request: pb.EmbedRequest) -> pb.EmbedResponse:
+        intake = call.engine.intake
+        embedding = await call.work(partial(_embedding, intake, request), chat=bool(request.messages))
+        await call.hold(weigh_embeddings([embedding], intake)[1])
+        (vector,) = await call.vectors([embedding])
+        return pb.EmbedResponse(request_id=call.id, embedding=vector.tolist(), prompt_tokens=len(embedding.tokens))
 
     async def Tokenize(self, call: Call, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         return await call.work(partial(_tokenize, call.engine.intake, request), chat=bool(request.messages))
@@ -62,8 +68,18 @@ def _generation(intake: Intake, request: pb.GenerateRequest | pb.ScoreRequest) -
     if isinstance(request, pb.ScoreRequest):
         return intake.generation(wire.unpack_prompt(request), SCORING)
     sampling = wire.unpack_sampling(request.sampling)
-    template_kwargs = wire.unpack_json(request.template_kwargs_json, "template_kwargs_json")
-    return intake.generation(wire.unpack_prompt(request), sampling, template_kwargs)
+    return intake.generation(wire.unpack_prompt(request), sampling, *_for_the_template(request))
+
+
+def _for_the_template(request: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[TemplateKwargs, Tools | None]:
+    tools = wire.unpack_tools(request.tools) if request.HasField("tools") else None
+    return wire.unpack_json(request.template_kwargs_json, "template_kwargs_json"), tools
+
+
+def _embedding(intake: Intake, request: pb.EmbedRequest) -> Embedding:
+    pooling = request.pooling if request.HasField("pooling") else None
+    normalize = request.normalize or not request.HasField("normalize")
+    return Embedding(intake, wire.unpack_prompt(request), pooling, normalize)
 
 
 async def _pack(call: Call, output: Chunk | Completion) -> pb.GenerateResponse:
@@ -74,11 +90,7 @@ async def _pack(call: Call, output: Chunk | Completion) -> pb.GenerateResponse:
 def _tokenize(intake: Intake, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
     if request.messages and request.HasField("text"):
         raise InvalidArgument("the request has text and messages; give one of them", param="messages")
-    limit = max(MAX_TOKENIZE_BYTES, MAX_CHARS_PER_TOKEN * intake.max_context)
-    name = "messages" if request.messages else "text"
-    if (size := request.ByteSize()) > limit:
-        raise TooLarge(f"{name} has {size} bytes, and Tokenize takes {limit}; send less at a time", param=name)
+    check_tokenizable(request.ByteSize(), "messages" if request.messages else "text", intake)
     special = request.add_special_tokens or not request.HasField("add_special_tokens")
-    return pb.TokenizeResponse(
-        token_ids=intake.tokenize(wire.unpack_messages(request.messages) or request.text, special)
-    )
+    text = wire.unpack_messages(request.messages) or request.text
+    return pb.TokenizeResponse(token_ids=intake.tokenize(text, special, *_for_the_template(request)))

@@ -1,10 +1,24 @@
 """The options of a server."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jaxllm.api.rpc.options import DEFAULT_PORT, file_path, printable, seconds, secret_key
-from jaxllm.base.declare import boolean, check_fields, integer, option, real
+from jaxllm.base.declare import boolean, check_fields, integer, option, real, refuse
 from jaxllm.base.errors import InvalidArgument
+
+
+def _origins(name: str, value: Any) -> tuple[str, ...]:
+    """As browsers send them: in lower case, with no slash, and without the default port."""
+    origins = []
+    for origin in (value,) if isinstance(value, str) else value:
+        plain = re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", str(origin).lower().removesuffix("/"))
+        if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d+)?", plain, re.ASCII):
+            raise refuse(name, "a scheme, a host and perhaps a port, such as http://localhost:3000, or *", origin)
+        origins.append(plain)
+    return tuple(origins)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,9 +26,10 @@ class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.", printable)
     port: int = option(DEFAULT_PORT, "The gRPC port; 0 takes a free one.", integer(0, 65535), int)
     http_port: int = option(8000, "The HTTP port; 0 takes a free one.", integer(0, 65535), int)
-    http: bool = option(True, "Serve the OpenAI routes, /health and /metrics.", boolean, bool)
+    http: bool = option(True, "Serve the HTTP routes and the page.", boolean, bool)
     served_model_name: str | None = option(None, "The model's name in requests. By default, --model.", printable)
     api_key: str | None = option(None, "The bearer token that requests need. By default, $JAXLLM_API_KEY.", secret_key)
+    cors_origin: Sequence[str] = option((), "An origin whose web pages may call, or * for all.", _origins, list)
     tls_cert: str | None = option(None, "A PEM certificate chain, which puts TLS on both ports.", file_path)
     tls_key: str | None = option(None, "The PEM private key of --tls-cert.", file_path)
     max_queue: int = option(1024, "Most requests that wait; more are refused as overload.", integer(0), int)

@@ -7,8 +7,11 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
+from jaxllm.api.rpc.outcomes import TooLarge
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded
+from jaxllm.engine.embedding import Embedding
 from jaxllm.engine.generation import Generation
+from jaxllm.engine.intake import MAX_CHARS_PER_TOKEN, Intake
 
 T = TypeVar("T")
 
@@ -16,11 +19,12 @@ MAX_UPLOAD_BYTES = 64 * 2**20  # of all text requests that are arriving or being
 MAX_HELD_BYTES = 2**30  # of the prompts, arrays and replies of all requests that were taken
 MAX_PROMPT_TOKENS = 2**22  # over the choices of one request
 MAX_SCORES = 2**22  # log-probabilities, likewise
+MAX_TOKENIZE_BYTES = 2**22  # unless the context is longer; tokenizing takes 160 times as much memory
 UPLOAD_SECONDS = 300.0
 STALL_SECONDS = 600.0  # that a caller may leave its reply unread
 
 LARGE_BYTES = 2**18  # from here on, a request queues for threads and memory with the other large ones
-_TOKEN_BYTES, _SCORE_BYTES = 24, 150
+_TOKEN_BYTES, _SCORE_BYTES, _EMBEDDED_BYTES = 24, 150, 56  # the last for each number of a vector
 _LONGEST_ANSWER = 1024  # tokens that an answer is counted at, since most end long before max_tokens
 _OWN_FILES = 256  # descriptors that are kept from callers
 
@@ -132,6 +136,24 @@ def weigh(generations: Iterable[Generation]) -> tuple[list[Generation], int]:
                 problem = f"the reply would have over {MAX_SCORES} log-probabilities; lower logprobs, or send less"
                 raise InvalidArgument(problem, param="logprobs")
     return taken, tokens * _TOKEN_BYTES + scores * _SCORE_BYTES
+
+
+def weigh_embeddings(embeddings: Iterable[Embedding], intake: Intake) -> tuple[list[Embedding], int]:
+    taken, tokens = [], 0
+    for embedding in embeddings:
+        taken.append(embedding)
+        if (tokens := tokens + len(embedding.tokens)) > MAX_PROMPT_TOKENS:
+            raise InvalidArgument(f"input has over {MAX_PROMPT_TOKENS} tokens; send less at a time", param="input")
+    return taken, tokens * _TOKEN_BYTES + len(taken) * intake.config.hidden_size * _EMBEDDED_BYTES
+
+
+def check_tokenizable(size: int, name: str, intake: Intake) -> None:
+    """For a request that is only tokenized, and so need not fit the context."""
+    if size > (limit := max(MAX_TOKENIZE_BYTES, MAX_CHARS_PER_TOKEN * intake.max_context)):
+        raise TooLarge(
+            f"{name} has {size} bytes, and Tokenize takes {limit}; send less at a time",
+            param=name if name.isidentifier() else None,
+        )
 
 
 def connection_limit(wanted: int) -> int:

@@ -12,7 +12,9 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -67,7 +69,9 @@ async def _serve(
     await grpc.start()
     addresses = f"gRPC on {grpc.address}" + (f", HTTP on {http.url}" if http else "")
     log.info("loading %s; %s", model, addresses)
-    work: asyncio.Future[Any] = _in_thread(start)  # what the process would have to wait for, before it exits
+    work: asyncio.Future[Any] = _in_thread(
+        partial(_load, start)
+    )  # what the process would have to wait for, before it exits
     try:
         await _first(work, signalled, failed)
         if failed.done() and not work.done():
@@ -96,6 +100,14 @@ async def _serve(
         await asyncio.gather(*(server.stop(_FLUSH_SECONDS) for server in (grpc, http) if server))
     log.info("stopped")
     return 130 if signalled.result() == signal.SIGINT else 0, work.done()
+
+
+def _load(start: Callable[[], Engine]) -> Engine:
+    engine = start()
+    if compiler := engine.intake.compiler:
+        with suppress(Exception):  # a vocabulary that grammars cannot use fails only the requests that have one
+            compiler.prepare()
+    return engine
 
 
 async def _first(*futures: asyncio.Future[Any]) -> Any:

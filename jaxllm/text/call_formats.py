@@ -40,16 +40,15 @@ CALL_MARKERS = (HERMES.opener, HERMES.closer, LLAMA3.opener, MISTRAL.opener, MIS
 
 def own_format(source: str) -> CallFormat | None:
     """That of a template which presents tools itself. None if it does not, or asks for calls in some other way."""
-    if not re.search(r"\btools\b", source):
+    if not re.search(r"\btools\b", source) or "<function=" in source or "<arg_key>" in source:  # those two are XML
         return None
     if MISTRAL.opener in source:
         spaced = replace(MISTRAL, begin=" [") if "[TOOL_CALLS] [" in source else MISTRAL
         return MISTRAL_V11 if MISTRAL_V11.after_name in source else spaced
     if HERMES.opener in source:
-        return None if "<function=" in source or "<arg_key>" in source else HERMES  # those two hold XML
-    if "parameters" in source and any(mark in source for mark in ("<|start_header_id|>", LLAMA3.opener, "ipython")):
-        return LLAMA3
-    return None
+        return HERMES
+    llama = any(mark in source for mark in ("<|start_header_id|>", LLAMA3.opener, "ipython"))
+    return LLAMA3 if llama and re.search(r'"parameters\\?":', source) else None
 
 
 def taught_format(source: str) -> CallFormat:

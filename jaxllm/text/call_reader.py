@@ -21,7 +21,7 @@ Parse = Generator[None, None, T]
 Call = tuple[str, str]  # a name, and arguments
 
 _SPACE = " \t\r\n"
-_FIRST_KEYS = ('"name"', '"type"', '"parameters"', '"arguments"')
+_KEYS = {"name", "type", "id", "parameters", "arguments"}
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
@@ -69,8 +69,7 @@ class CallReader:
             if self._only_first and not self.count:
                 self._release(len(self._held))
             elif (start := self._held.find(opener)) >= 0:
-                before = self._released + self._held[:start]
-                if not self._shaped and (before.endswith("`") or before.count("```") % 2):  # it is quoted as code
+                if not self._shaped and _ends_in_code(self._released + self._held[:start]):
                     self._release(start + len(opener))
                     continue
                 self._release(len(self._held[:start].rstrip(_SPACE)))
@@ -94,7 +93,10 @@ class CallReader:
             return self._release(self._at)
         for name, arguments in calls if self._parallel else calls[:1]:
             self._begin(name)(arguments)
-        self._held, self._at, self.finished = self._held[self._at :], 0, not self._parallel
+        self.finished = not self._parallel
+        if not self._released:  # text that follows is the answer's first
+            yield from self._skip(_SPACE)
+        self._held, self._at = self._held[self._at :], 0
 
     def _shaped_calls(self) -> Parse[None]:
         form, lead = self._form, self._form.begin
@@ -130,8 +132,8 @@ class CallReader:
         """So that other JSON is not held back."""
         start, self._at, found = self._at, self._at + 1, False
         yield from self._skip(_SPACE)
-        for key in _FIRST_KEYS:
-            found = found or (yield from self._sees(key))
+        for key in _KEYS:
+            found = found or (yield from self._sees(f'"{key}"'))
         self._at = start
         return found
 
@@ -139,8 +141,11 @@ class CallReader:
         try:
             fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
             name = msgspec.json.decode(fields["name"], type=str)
-            given = fields.get("arguments") or fields.get("parameters")
-            arguments = bytes(given).decode() if given else "" if bare else "{}"
+            if "arguments" not in fields and not fields.keys() <= _KEYS:  # a definition, or arguments out of place
+                return None
+            arguments = bytes(fields.get("arguments") or fields.get("parameters") or b"null").decode()
+            if arguments == "null" and not bare:  # without an opener, a name alone is just JSON
+                arguments = "{}"
             if arguments.startswith('"'):  # as OpenAI's API has them
                 arguments = msgspec.json.decode(arguments)
             msgspec.json.decode(arguments, type=dict)
@@ -154,6 +159,7 @@ class CallReader:
             yield from self._name()
         if name not in self._names or not (yield from self._takes(self._form.after_name)):
             return None
+        yield from self._skip(_SPACE)
         arguments = (yield from self._object()) if (yield from self._sees("{")) else ""
         call = self._as_call(f'{{"name": "{name}", "arguments": {arguments}}}', bare=False)
         return [call] if call else None
@@ -208,3 +214,9 @@ class CallReader:
         while self._at == len(self._held) and not self._ended:
             yield
         return self._at < len(self._held)
+
+
+def _ends_in_code(text: str) -> bool:
+    """In Markdown: in a fenced block, or between backticks on its last line."""
+    parts = text.split("```")
+    return len(parts) % 2 == 0 or len(re.findall("`+", parts[-1].rpartition("\n")[2])) % 2 == 1

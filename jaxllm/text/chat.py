@@ -51,6 +51,8 @@ class ChatTemplate:
         continues = options.pop("continue_final_message", False)
         defaults = {"tools": None, "documents": None, "add_generation_prompt": not continues, **self._special_tokens}
         variables = defaults | options
+        if variables.get("enable_thinking", True) is None:  # to a template, null is false
+            del variables["enable_thinking"]
         objections = []
         for form in CallForm:
             variables["messages"] = checked = read_messages(messages, source, form)

@@ -76,7 +76,7 @@ def read_messages(messages: Any, source: str, form: CallForm) -> list[dict[str, 
             message["content"] = "" if form is CallForm.NO_NULL else NULL
         for call in message.get("tool_calls", ()):
             if isinstance(function := call.get("function"), dict) and isinstance(function.get("arguments"), str):
-                function["arguments"] = _parse_arguments(function["arguments"], reader, form)
+                function["arguments"] = _parse_arguments(function["arguments"] or "{}", reader, form)
     return copied
 
 
@@ -96,10 +96,12 @@ def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:
         raise refuse(f"{name}.tool_calls", f"a list of at most {MAX_TOOL_CALLS} objects", calls)
     if isinstance(content, list | tuple):
         content = "\n".join(_part_text(part, f"{name}.content[{i}]") for i, part in enumerate(content))
+    elif content is None and not calls and any(message.get(key) for key in _REASONING):  # cut short while thinking
+        content = ""
     elif not isinstance(content, str) and not (content is None and calls):
         raise refuse(f"{name}.content", "a string or a list of text parts", content)
-    # Templates test `'tool_calls' in message`, and clients send nulls for the fields that they do not use.
-    checked = {key: value for key, value in message.items() if value is not None}
+    # Templates test `'tool_calls' in message`, and clients send nulls or empty lists for the fields that they do not use.
+    checked = {key: value for key, value in message.items() if value is not None and (calls or key != "tool_calls")}
     if given := next((key for key in _REASONING if key in checked), None):
         checked = dict.fromkeys(_REASONING[:2], checked[given]) | checked
     return {**checked, "role": role, "content": content}

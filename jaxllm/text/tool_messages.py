@@ -37,9 +37,20 @@ def with_system_text(messages: list[Message], text: str) -> list[Message]:
 
 def with_user_text(messages: list[Message], text: str) -> list[Message]:
     """For a template that takes no system message."""
-    if messages[0]["role"] != "user":
-        return [{"role": "user", "content": text}, *messages]
-    return [messages[0] | {"content": f"{text}\n\n{messages[0]['content']}"}, *messages[1:]]
+    for at, message in enumerate(messages):
+        if message["role"] == "user":
+            return [*messages[:at], message | {"content": f"{text}\n\n{message['content']}"}, *messages[at + 1 :]]
+    return [{"role": "user", "content": text}, *messages]
+
+
+def spelled_out(tools: Tools) -> list[dict[str, Any]]:
+    """With what OpenAI's API lets a tool leave out, and some templates cannot do without."""
+
+    def whole(function: dict[str, Any]) -> dict[str, Any]:
+        parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+        return function | {"description": function.get("description", ""), "parameters": parameters}
+
+    return [tool | {"function": whole(tool["function"])} for tool in tools.definitions]
 
 
 def fit_history(messages: list[Message], source: str, form: CallFormat, own: bool) -> list[Message]:
@@ -104,7 +115,8 @@ def _with_short_ids(message: Message) -> Message:
     """Mistral's template wants nine letters or digits."""
 
     def short(id: Any) -> str:
-        return id if re.fullmatch("[A-Za-z0-9]{9}", str(id)) else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
+        fits = isinstance(id, str) and re.fullmatch("[A-Za-z0-9]{9}", id)
+        return id if fits else hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
 
     if message["role"] == "tool":
         return message | {"tool_call_id": short(message.get("tool_call_id"))}

@@ -19,6 +19,7 @@ from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.progress import progress
 from jaxllm.kernels.formats import Format
 from jaxllm.models.hf_config import read_config
+from jaxllm.models.pooling import POOLING_FILE
 from jaxllm.weights.checkpoint import FORMAT_VERSION, MANIFEST, UNFINISHED, WEIGHTS, ChunkedTensor, tensorstore_reason
 from jaxllm.weights.formats import quantized_format
 from jaxllm.weights.source import Slice, Source
@@ -37,6 +38,7 @@ COPIED_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    POOLING_FILE,
 )
 SPLIT_BY_COLUMNS = ("out", "down")  # a tensor split cuts these roles by columns, and the others by rows
 PIECES = 16  # along that axis, so that a host reads little more than its slice
@@ -175,5 +177,6 @@ def _clear(directory: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     for name in (*COPIED_FILES, f"{MANIFEST}.draft"):
         (directory / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        (directory / "additional_chat_templates").rmdir()
+        if "/" in name:
+            with suppress(OSError):
+                (directory / name).parent.rmdir()

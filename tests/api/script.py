@@ -22,6 +22,7 @@ from tests.tiny import random_ids
 
 SMALL = {"dtype": "float32", "max_step_tokens": 4, "kv_cache_tokens": 128}
 PROMPTS = [random_ids(length, length) for length in (1, 19, 6)]
+PATTERN = r"[0-9]{2} (fox|dog), [A-Z]"
 
 
 def join_launch():
@@ -34,7 +35,9 @@ def join_launch():
 def tokens(llm):
     greedy = llm.generate(PROMPTS, max_tokens=8, temperature=0, ignore_eos=True)
     seeded = llm.generate(PROMPTS, max_tokens=8, seed=3, repetition_penalty=1.3, ignore_eos=True)
-    return [completion.token_ids for completion in greedy + seeded]
+    mixed = [jaxllm.Sampling(max_tokens=12, seed=4, regex=regex) for regex in (PATTERN, None, PATTERN)]
+    shaped = llm.generate(PROMPTS, sampling=mixed)
+    return [completion.token_ids for completion in greedy + seeded + shaped]
 
 
 def arrays(llm):

@@ -79,8 +79,9 @@ def two(folder):
 
 
 @pytest.mark.parametrize("case", ON_TWO)
-def test_two_processes_give_the_tokens_of_one(two, expected, case):
+def test_two_processes_give_the_tokens_of_one(two, expected, llm, case):
     assert two[0][case] == two[1][case] == expected[case.split()[0]]
+    assert re.fullmatch(script.PATTERN, llm.detokenize(two[0][case][-1]))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Speculation on real runners. Each model drafts for itself, in int8, so most guesses are right at any temperature."""
 
 import json
+import re
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -102,6 +103,18 @@ def test_with_preemption(drafting):
     assert drafting._engine.load().preemptions >= before + 2 and sum(one.usage.accepted_tokens for one in found) > 30
 
 
+@pytest.mark.parametrize("logprobs", [None, 3])
+def test_a_grammar_masks_each_drafted_token(drafting, logprobs):
+    pattern, prompts = r"([a-z]{5} fox [0-9]{3}, ){4}", [tiny.random_ids(40, seed) for seed in range(3)]
+    options = {"regex": pattern, "seed": 1, "max_tokens": 70, "logprobs": logprobs}
+    with plainly(drafting):
+        expected = drafting.generate(prompts, **options)
+    found = drafting.generate(prompts, **options)
+    assert [one.token_ids for one in found] == [one.token_ids for one in expected]
+    assert all(re.fullmatch(pattern, one.text) for one in found)
+    assert sum(one.usage.accepted_tokens for one in found) > 15
+
+
 def test_an_answer_ends_within_a_draft(drafting):
     prompt, options = tiny.random_ids(5), {"seed": 4, "ignore_eos": True}
     chunks = list(drafting.stream(prompt, max_tokens=30, **options))
@@ -130,6 +143,8 @@ def test_a_draft_model_may_be_of_another_kind_with_another_padding(tiny_llama, t
         with jaxllm.LLM(model, draft_model=draft, max_step_tokens=4) as llm:
             (found,) = check_same(steady(llm), [[5, last, 6]], seed=0, temperature=9, logit_bias={last: 9})
             assert found.usage.draft_tokens > 0
+            (found,) = check_same(llm, [[5, last, 6]], seed=0, regex="[a-z]{30}")
+            assert found.usage.draft_tokens > 0 and re.fullmatch("[a-z]{30}", found.text)
 
 
 def test_a_draft_model_that_cannot_serve_is_refused_at_the_start(tiny_llama, tmp_path):

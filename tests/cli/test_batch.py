@@ -8,7 +8,7 @@ import pytest
 
 import jaxllm
 from jaxllm.cli.main import main
-from jaxllm.serve.jobs import Results, read_jobs
+from jaxllm.serve.batch.files import Results, read_jobs
 from tests.serve.counting_server import counted
 from tests.serve.servers import ROOT, until
 
@@ -33,7 +33,7 @@ def read(path):
 @pytest.fixture
 def local(llm, monkeypatch):
     """The command uses the model that is already loaded."""
-    monkeypatch.setattr("jaxllm.cli.batch.LLM", lambda: nullcontext(llm))
+    monkeypatch.setattr("jaxllm.cli.target.LLM", lambda: nullcontext(llm))
 
 
 def test_good_and_bad_jobs(tmp_path, llm, local):

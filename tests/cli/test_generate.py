@@ -23,7 +23,7 @@ def use_loaded(llm, monkeypatch):
     """Call it, and the commands use the model that is already loaded."""
 
     def use_loaded():
-        for command in ("generate", "chat"):
+        for command in ("generate", "target"):
             monkeypatch.setattr(f"jaxllm.cli.{command}.LLM", lambda **options: nullcontext(llm))
 
     return use_loaded

@@ -15,6 +15,7 @@ import pytest
 import jaxllm
 from benchmarks.cluster import until, workload
 from benchmarks.server import Server
+from tests.api.script import PATTERN
 from tests.cluster.processes import JAXLLM, cluster_flags, environment, run_together
 from tests.serve.servers import load
 from tests.tiny import random_ids
@@ -59,6 +60,10 @@ def test_every_kind_of_step_crosses_hosts_and_sigterm_to_all_drains(tiny_llama, 
         options = {"max_tokens": 12, "seed": 1, "repetition_penalty": 1.3}
         got, wanted = (model.generate(prompts, **options) for model in (client, llm))
         assert [one.token_ids for one in got] == [one.token_ids for one in wanted]
+        mixed = [jaxllm.Sampling(max_tokens=12, seed=1, regex=regex) for regex in (PATTERN, None, PATTERN)]
+        got, wanted = (model.generate(prompts, sampling=mixed) for model in (client, llm))
+        assert [one.token_ids for one in got] == [one.token_ids for one in wanted]
+        assert re.fullmatch(PATTERN, got[0].text)
         x = llm.embed(prompts[1])
         for call in (lambda m: m.logits(prompts[1]), lambda m: m.forward(x, range(1, 4)), lambda m: m.backward(x, x)):
             np.testing.assert_allclose(call(client), call(llm), rtol=1e-3, atol=1e-3)

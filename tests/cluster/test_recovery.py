@@ -18,6 +18,7 @@ from tests.serve.servers import health
 FLAGS = ("model", "--dtype=float32", "--max-step-tokens=4", "--min-workers=2", "--recovery-timeout=2")
 WORKER = ("--heartbeat-interval=0.4", "--threads=1", "--memory=1GB")
 REQUESTS = workload(4, 80)
+REQUESTS[3][1]["regex"] = r"([0-9]{2} (fox|dog), )+\.{999}"  # it has forced tokens, and runs to its length
 
 
 @pytest.fixture(scope="module")

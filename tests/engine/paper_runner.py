@@ -17,6 +17,14 @@ def digest(context, salt=0):
     return zlib.crc32(np.array(context, np.int32).tobytes(), salt)
 
 
+def masked_draw(mask, drawn, draw, favourites):
+    """`drawn` if it is allowed. But every other draw is of one of the allowed `favourites`, so that answers end."""
+    bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
+    if draw >> 16 & 1 and len(liked := favourites[bits[favourites] > 0]):
+        return liked[draw % len(liked)]
+    return drawn if bits[drawn] else (allowed := np.flatnonzero(bits))[draw % len(allowed)]
+
+
 class PaperRunner:
     description = Description("1x1", "paper", "cpu", None)
 
@@ -33,6 +41,7 @@ class PaperRunner:
         assert len(self.in_flight) < limits.depth
         assert 0 < len(step.tokens) <= limits.max_step_tokens and len(step.page_tables) <= limits.max_running
         assert len(step.rows) <= limits.max_rows and len(step.adjustments) <= limits.max_adjustments
+        assert sorted(filter(None, step.rows["mask"])) == [*range(1, len(step.masks) + 1)]
         assert step.positions.max() < limits.max_context
         self.in_flight.append(step)
         self.history.append(step)
@@ -56,6 +65,8 @@ class PaperRunner:
             context = contexts[row["index"]]
             draw = digest(context, salt)
             drawn = context[-5] if len(context) >= 5 and draw / 2**32 < self.repeats else draw % VOCAB
+            if row["mask"]:
+                drawn = masked_draw(step.masks[row["mask"] - 1], drawn, draw, own["token"][own["add"] > 0])
             sample["token"] = row["target"] if row["target"] >= 0 else drawn
             sample["logprob"] = -(digest(context, salt + int(sample["token"])) % 1000)
         return samples

@@ -33,7 +33,7 @@ class TimedRunner(PaperRunner):
         samples = self.small.collect()
         for row, sample in zip(step.rows, samples, strict=True):
             wrong = digest([step.positions[row["index"]]]) / 2**32 < self.misses
-            sample["token"], sample["logprob"] = (sample["token"] + wrong) % VOCAB, -0.4
+            sample["token"], sample["logprob"] = (sample["token"] + 1) % VOCAB if wrong else sample["token"], -0.4
         return samples
 
 

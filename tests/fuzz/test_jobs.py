@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxllm import JaxllmError
-from jaxllm.serve.batch import JobBody, run_jobs
-from jaxllm.serve.jobs import Results, read_jobs
+from jaxllm.serve.batch.files import Results, read_jobs
+from jaxllm.serve.batch.native import JobBody
+from jaxllm.serve.batch.run import run_jobs
 
 texts = st.text(st.characters(exclude_categories=()), max_size=6)  # with lone surrogates
 scalars = st.none() | st.booleans() | st.integers(-2, 9) | st.integers() | st.floats() | texts

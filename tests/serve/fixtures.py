@@ -7,6 +7,7 @@ import pytest
 import jaxllm
 from benchmarks.load import FLAGS
 from benchmarks.server import Server
+from tests.serve.parrot_server import TEMPLATE
 from tests.serve.servers import counting_server
 
 
@@ -28,5 +29,16 @@ def client(server):
 def narrow_server(tiny_llama):
     """A counting server that runs one request at a time, and has room for four to wait."""
     with counting_server(tiny_llama, "--max-running=1", "--max-queue=4") as started:
+        yield started.ready()
+        assert "Traceback" not in "".join(started.log)
+
+
+@pytest.fixture(scope="session")
+def parrot(tiny_llama, tmp_path_factory):
+    """A server that says what it is told to, with a template that has tools and thoughts."""
+    (template := tmp_path_factory.mktemp("parrot") / "template.jinja").write_text(TEMPLATE)
+    flags = [f"--chat-template={template}", "--served-model-name=tiny", "--no-speculate", "--api-key=key"]
+    flags += ["--cors-origin=HTTP://LocalHost:3000/", "--cors-origin=https://chat.example:443"]
+    with counting_server(tiny_llama, *flags, module="tests.serve.parrot_server") as started:
         yield started.ready()
         assert "Traceback" not in "".join(started.log)

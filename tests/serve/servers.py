@@ -20,9 +20,9 @@ ROOT = Path(__file__).parents[2]
 ENDLESS = {"max_tokens": None, "ignore_eos": True}
 
 
-def counting_server(*arguments, **variables):
+def counting_server(*arguments, module="tests.serve.counting_server", **variables):
     env = os.environ | {"PYTHONPATH": str(ROOT)} | {name: str(value) for name, value in variables.items()}
-    return Server(*arguments, module="tests.serve.counting_server", env=env)
+    return Server(*arguments, module=module, env=env)
 
 
 def connect(server, start=b""):

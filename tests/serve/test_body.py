@@ -7,8 +7,9 @@ import pytest
 from pydantic import ValidationError
 
 from jaxllm import InvalidArgument, Sampling
-from jaxllm.serve.batch import JobBody
-from jaxllm.serve.openai_request import ChatBody, CompletionBody, read_request
+from jaxllm.serve.batch.native import JobBody
+from jaxllm.serve.dialects.dialect import read_request
+from jaxllm.serve.dialects.openai_request import ChatBody, CompletionBody
 
 CHAT = [{"role": "user", "content": "Hello"}]
 

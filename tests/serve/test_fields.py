@@ -10,9 +10,10 @@ from openai.types import completion_create_params as completion
 from openai.types.chat import completion_create_params as chat
 
 import jaxllm
-from jaxllm.serve.batch import JobBody, run_jobs
-from jaxllm.serve.jobs import Job, Results
-from jaxllm.serve.openai_request import ChatBody, CompletionBody
+from jaxllm.serve.batch.files import Job, Results
+from jaxllm.serve.batch.native import JobBody
+from jaxllm.serve.batch.run import run_jobs
+from jaxllm.serve.dialects.openai_request import ChatBody, CompletionBody
 from tests.serve.servers import ROOT
 from tests.tiny import random_ids
 
@@ -94,6 +95,6 @@ def test_thinking_is_switched_off(llm, monkeypatch, tmp_path, fields, off):
     monkeypatch.setattr(intake.tokenizer.template, "_sources", {"default": THINKS})
     expected = llm.tokenize("Hello" + "<think></think>" * off)
     request = {"messages": CHAT, "max_tokens": 0, **fields}
-    assert next(ChatBody.read(request).generations(intake)).tokens == expected
+    assert next(intake.generations(ChatBody.read(request).ask())).tokens == expected
     for job in (request, request | {"messages": None, "prompt": CHAT}):
         assert run_job(llm, job, tmp_path)["usage"]["prompt_tokens"] == len(expected)

@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from jaxllm.engine.calls import run_all
-from jaxllm.serve.openai_request import ChatBody, read_request
+from jaxllm.serve.dialects.dialect import read_request
+from jaxllm.serve.dialects.openai_request import ChatBody
 from tests.tiny import random_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the openai package says of /v1/completions

@@ -12,9 +12,10 @@ from benchmarks.bad_requests import BODIES, grpc_cases, grpc_status, json_cases
 from jaxllm import Client, InvalidArgument
 from jaxllm.api.rpc.connection import INFERENCE
 from jaxllm.base.request_json import MAX_DEPTH, MAX_OBJECTS, MAX_VALUES, JsonReader, parse_object
-from jaxllm.serve.batch import run_jobs
-from jaxllm.serve.jobs import Results, read_jobs
-from jaxllm.serve.openai_request import CompletionBody, read_request
+from jaxllm.serve.batch.files import Results, read_jobs
+from jaxllm.serve.batch.run import run_jobs
+from jaxllm.serve.dialects.dialect import read_request
+from jaxllm.serve.dialects.openai_request import CompletionBody
 from tests import tiny
 from tests.serve.servers import counting_server
 

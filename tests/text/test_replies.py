@@ -10,8 +10,8 @@ import pytest
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.outputs import join_chunks, merge_chunks
 from jaxllm.engine.step import SAMPLE
-from jaxllm.serve.openai_reply import Reply
-from jaxllm.serve.openai_request import ChatBody, CompletionBody, read_request
+from jaxllm.serve.dialects.dialect import Answering, read_request
+from jaxllm.serve.dialects.openai_request import ChatBody, CompletionBody
 
 LAYOUTS = ["bytes", "opt", "qwen", "sentencepiece", "sentencepiece legacy", "llama 2", "unigram", "normalizing"]
 
@@ -61,8 +61,9 @@ def answers(values, script, intake, rng):
     kind = ChatBody if "messages" in values else CompletionBody
     body, generations, _ = read_request(json.dumps(values).encode(), kind, "m", intake)
     chunks = play(generations[0], script)
-    whole = json.loads(Reply(body, generations, "", "m", intake.tokenizer).whole([join_chunks(chunks)]))
-    reply, streamed = Reply(body.model_copy(update={"stream": True}), generations, "", "m", intake.tokenizer), {}
+    answering = Answering("", "m", generations, intake.tokenizer)
+    whole = json.loads(body.reply(answering).whole([join_chunks(chunks)]))
+    reply, streamed = body.model_copy(update={"stream": True}).reply(answering), {}
     while chunks:
         piled, chunks = chunks[: (count := rng.randint(1, 3))], chunks[count:]
         (choice,) = json.loads(reply.event(0, merge_chunks(piled))[6:])["choices"]

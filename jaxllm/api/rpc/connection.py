@@ -18,6 +18,7 @@ from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, check_size, error_for
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.jsonfile import read_bytes
+from jaxllm.base.progress import Advance, no_progress
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"]
 _IN_FLIGHT = 256  # calls of one list: enough to fill a server's steps, and too few to fill its queue
@@ -52,18 +53,25 @@ class Connection:
     def call(self, method: str, request: Any) -> Any:
         return self.call_each(method, [request])[0]
 
-    def call_each(self, method: str, requests: Iterable[Any]) -> list[Any]:
+    def call_each(self, method: str, requests: Iterable[Any], advance: Advance = no_progress) -> list[Any]:
         """Make the calls at the same time. If one fails, the others are cancelled."""
         replies: list[Any] = []
         calls: deque[grpc.Future] = deque()
+
+        def take_oldest() -> None:
+            replies.append(calls[0].result())
+            calls.popleft()
+            advance(1)
+
         try:
             with self._translating_errors():
                 for request in requests:
                     calls.append(self._start(method, self._rpcs[method].future, request))
                     if len(calls) == _IN_FLIGHT:
-                        replies.append(calls[0].result())
-                        calls.popleft()
-                return replies + [call.result() for call in calls]
+                        take_oldest()
+                while calls:
+                    take_oldest()
+                return replies
         finally:
             for call in calls:
                 call.cancel()

@@ -17,6 +17,12 @@ class Unauthenticated(InvalidArgument):
     code = "unauthenticated"
 
 
+class Forbidden(InvalidArgument):
+    """A web page of another origin made the request."""
+
+    code = "origin_not_allowed"
+
+
 class NotFound(InvalidArgument):
     """The request names a model that is not served here."""
 
@@ -49,6 +55,7 @@ class Statuses(NamedTuple):
 _STATUSES: dict[type, Statuses] = {
     InvalidArgument: Statuses(StatusCode.INVALID_ARGUMENT, 400),
     Unauthenticated: Statuses(StatusCode.UNAUTHENTICATED, 401),
+    Forbidden: Statuses(StatusCode.PERMISSION_DENIED, 403),
     NotFound: Statuses(StatusCode.NOT_FOUND, 404),
     TooLarge: Statuses(StatusCode.INVALID_ARGUMENT, 413),
     TooSlow: Statuses(StatusCode.INVALID_ARGUMENT, 408),

@@ -13,6 +13,7 @@ from jaxllm.base.request_json import JsonReader
 from jaxllm.engine.intake import is_chat
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage
 from jaxllm.engine.sampling import SAMPLING_NAMES, Sampling
+from jaxllm.text.tools import ToolCall, Tools, read_tools
 
 _TO_THE_END = -1  # max_tokens=None
 
@@ -25,17 +26,36 @@ def pack_sampling(sampling: Sampling) -> pb.Sampling:
         values["max_tokens"] = _TO_THE_END
     if sampling.seed is not None:
         values["seed"] = (sampling.seed + 2**63) % 2**64 - 2**63  # the engine reads seeds modulo 2**64
+    if sampling.json_schema is not None:
+        values["json_schema"] = json.dumps(sampling.json_schema, ensure_ascii=False).encode(errors="backslashreplace")
+    if not sampling.min_tokens:  # an older server would refuse the field
+        del values["min_tokens"]
     return pb.Sampling(**values)
 
 
 def unpack_sampling(message: pb.Sampling) -> Sampling:
     values: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
-    for name, kind in (("stop", list), ("stop_token_ids", list), ("logit_bias", dict)):
+    for name, kind in (("stop", list), ("stop_token_ids", list), ("choices", list), ("logit_bias", dict)):
         if name in values:
             values[name] = kind(values[name])
     if values.get("max_tokens") == _TO_THE_END:
         values["max_tokens"] = None
     return Sampling(**values)
+
+
+def pack_tools(tools: Tools | None) -> pb.Tools | None:
+    if tools is None:
+        return None
+    definitions, choice = json.dumps(tools.definitions), "" if tools.named else tools.mode
+    return pb.Tools(definitions_json=definitions, choice=choice, name=tools.named, parallel=tools.parallel)
+
+
+def unpack_tools(message: pb.Tools) -> Tools | None:
+    if message.name and message.choice not in ("", "required"):
+        raise InvalidArgument("tools has a name and a choice; give one of them", param="tool_choice")
+    definitions = JsonReader().parse(message.definitions_json or "[]", "tools.definitions_json", "tools")
+    choice = {"function": {"name": message.name}} if message.name else message.choice or None
+    return read_tools(definitions, choice, message.parallel or not message.HasField("parallel"))
 
 
 def pack_prompt(prompt: Any) -> dict[str, Any]:
@@ -47,7 +67,7 @@ def pack_prompt(prompt: Any) -> dict[str, Any]:
     return {"token_ids": pack_ids(prompt, "prompt", "a list of integer token ids or a string")}
 
 
-def unpack_prompt(request: pb.GenerateRequest | pb.ScoreRequest) -> Any:
+def unpack_prompt(request: pb.GenerateRequest | pb.ScoreRequest | pb.EmbedRequest) -> Any:
     given = [field.name for field, _ in request.ListFields() if field.name in ("prompt", "token_ids", "messages")]
     if len(given) > 1:
         raise InvalidArgument(f"the request has {' and '.join(given)}; give one of them", param=given[1])
@@ -110,6 +130,10 @@ def unpack_json(text: str, name: str, reader: JsonReader | None = None) -> dict[
 
 def pack_output(output: Chunk | Completion, request_id: str) -> pb.GenerateResponse:
     reply = pb.GenerateResponse(request_id=request_id, text=output.text, token_ids=output.token_ids)
+    if output.reasoning:
+        reply.reasoning = output.reasoning
+    for call in output.tool_calls:
+        reply.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments)
     if output.prompt_token_ids:
         reply.prompt_token_ids.extend(output.prompt_token_ids)
     if output.logprobs is not None:
@@ -126,7 +150,8 @@ def pack_output(output: Chunk | Completion, request_id: str) -> pb.GenerateRespo
 
 def unpack_output(reply: pb.GenerateResponse, sampling: Sampling) -> Chunk:
     """Protobuf cannot tell an empty list from none, so `sampling` says which log-probabilities were asked for."""
-    more: dict[str, Any] = {}
+    calls = [ToolCall.of(call.id, call.name, call.arguments) for call in reply.tool_calls]
+    more: dict[str, Any] = {"reasoning": reply.reasoning or None, "tool_calls": calls}
     if sampling.logprobs is not None:
         more.update(logprobs=list(reply.logprobs), top_logprobs=_unpack_tops(reply.top_logprobs))
         if sampling.echo and reply.prompt_token_ids:

@@ -84,7 +84,7 @@ class Compiler:
         return _Vocabulary(*self._arguments)
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
-        text = _tried(grammar) if grammar.nests else grammar.text
+        text = _tried(grammar) if grammar.needs_trial else grammar.text
         matcher = LLMatcher(self.prepare(), text, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first is the dearest, and shows a grammar that allows nothing
         if matcher.is_error():

@@ -1,12 +1,15 @@
 """Writes, in llguidance's terms, the grammars of a request's answer, its tool calls and its reasoning."""
 
 import json
+import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher
 
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.sampling import Sampling
 from jaxllm.text.call_formats import CallFormat
 from jaxllm.text.thoughts import Thought
@@ -15,26 +18,28 @@ from jaxllm.text.tools import Tools
 # JSON is written one way, as `json.dumps` does. A model cannot lose itself in whitespace, and more tokens are forced.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANYTHING = "/(?s:.*)/"
+_LONG_REGEX = 4096  # characters; parsing one takes up to a kilobyte for each
+_EXACT = 2**53  # llguidance reads a schema's numbers as floats, which hold every integer up to this
 
 
 @dataclass(frozen=True)
 class Grammar:
     text: str
     param: str  # the field that it comes from, for errors
-    nests: bool = False  # a user wrote rules or schemas that refer to each other
+    needs_trial: bool = False  # compiling it might overflow the stack, or take much time or memory
     gbnf: bool = False  # llama.cpp's notation
 
 
 def answer_grammar(sampling: Sampling) -> Grammar | None:
     if sampling.json_schema is not None:
-        return Grammar(f"start: {_json(sampling.json_schema)}", "json_schema", nests=True)
+        return Grammar(f"start: {_json(sampling.json_schema, 'json_schema')}", "json_schema", needs_trial=True)
     if sampling.regex is not None:
-        return Grammar(LLMatcher.grammar_from_regex(sampling.regex), "regex")
+        return Grammar(LLMatcher.grammar_from_regex(sampling.regex), "regex", len(sampling.regex) > _LONG_REGEX)
     if sampling.choices is not None:
         return Grammar("start: CHOICE\nCHOICE: " + " | ".join(map(_literal, sampling.choices)), "choices")
     if sampling.grammar is not None:
         gbnf = re.search(r"(?m)^[ \t]*root[ \t]*::=", sampling.grammar) is not None
-        return Grammar(sampling.grammar, "grammar", nests=True, gbnf=gbnf)
+        return Grammar(sampling.grammar, "grammar", needs_trial=True, gbnf=gbnf)
     return None
 
 
@@ -54,8 +59,8 @@ def calls_grammar(tools: Tools, form: CallFormat, or_text: bool) -> Grammar:
         checked = tools.mode == "required" or function.get("strict")
         schema = function.get("parameters", {"additionalProperties": False}) if checked else {}
         head = _literal(form.before_name + name + form.after_name)
-        rules += [f"call_{index}: {head} {_json({'type': 'object'} | schema)} {_literal(form.tail)}"]
-    return Grammar("\n".join(rules), "tools", nests=True)
+        rules += [f"call_{index}: {head} {_json({'type': 'object'} | schema, 'tools')} {_literal(form.tail)}"]
+    return Grammar("\n".join(rules), "tools", needs_trial=True)
 
 
 def thought_grammar(thought: Thought) -> Grammar:
@@ -64,9 +69,28 @@ def thought_grammar(thought: Thought) -> Grammar:
     return Grammar("\n".join(rules), "messages")
 
 
-def _json(schema: Any) -> str:
+def _json(schema: Any, param: str) -> str:
+    schema = json.loads(json.dumps(schema), object_hook=partial(_without_rounding, param))
     own = schema.get("x-guidance")
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | (own if isinstance(own, dict) else {})})
+
+
+def _without_rounding(param: str, schema: dict[str, Any]) -> dict[str, Any]:
+    """No large integer may round to one that the schema forbids. A bound moves inwards, and a constant is refused."""
+    for key, inwards in ("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1):
+        if isinstance(bound := schema.get(key), int) and _EXACT <= abs(bound) <= 2**64:
+            schema[key] = math.nextafter(bound, inwards * math.inf)
+    for key in schema.keys() & {"const", "enum"}:
+        if (number := _large_integer(schema[key])) is not None:
+            problem = f"its constant {number} is past 2**53, and would be rounded; make it a string"
+            raise InvalidArgument(f"cannot use {param}: {problem}", param=param)
+    return schema
+
+
+def _large_integer(value: Any) -> int | None:
+    if isinstance(value, dict | list):
+        return next(filter(None, map(_large_integer, value.values() if isinstance(value, dict) else value)), None)
+    return value if isinstance(value, int) and abs(value) > _EXACT else None
 
 
 def _literal(text: str) -> str:

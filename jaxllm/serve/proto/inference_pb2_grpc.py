@@ -51,6 +51,11 @@ class InferenceStub(object):
                 request_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.ScoreResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/jaxllm.v1.Inference/Embed',
+                request_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/jaxllm.v1.Inference/Tokenize',
                 request_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -102,6 +107,12 @@ class InferenceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Score(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -162,6 +173,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Score,
                     request_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.ScoreRequest.FromString,
                     response_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.EmbedResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -277,6 +293,33 @@ class Inference(object):
             '/jaxllm.v1.Inference/Score',
             jaxllm_dot_serve_dot_proto_dot_inference__pb2.ScoreRequest.SerializeToString,
             jaxllm_dot_serve_dot_proto_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.Inference/Embed',
+            jaxllm_dot_serve_dot_proto_dot_inference__pb2.EmbedRequest.SerializeToString,
+            jaxllm_dot_serve_dot_proto_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,7 +51,8 @@ class Logprobs:
     def _entries(self, output: Chunk | Completion) -> list[_Entry]:
         entries, generation = list[_Entry](), self._generation
         if (ids := output.prompt_token_ids) and self._tokenizer:
-            self._spans = OutputSpans(self._tokenizer, ids, len(generation.echo), bool(generation.sampling.stop))
+            follows_text = bool(generation.sampling.stop) and not generation.reader  # which takes parts out of it
+            self._spans = OutputSpans(self._tokenizer, ids, len(generation.echo), follows_text)
         if output.prompt_logprobs is not None:
             spans = prompt_spans(self._tokenizer, ids, self._prompt_text) if self._tokenizer else _no_spans(ids)
             tops: list[dict[int, float]] = [{}, *(output.prompt_top_logprobs or ())]

@@ -1,0 +1,1 @@
+"""The APIs that HTTP callers speak. Each translates its requests into an `Ask`, and chunks into its replies."""

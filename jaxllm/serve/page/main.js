@@ -1,0 +1,5 @@
+import { startChat } from "./chat.js";
+import { watchServer } from "./watch.js";
+
+startChat();
+watchServer();

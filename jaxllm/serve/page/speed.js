@@ -25,7 +25,8 @@ export class Speed {
     if (!this.#last) return "";
     const from = this.#last.time - this.#first.time < SHORTEST_SPAN_MS ? this.#asked : this.#first;
     const perSecond = (1000 * (this.#last.tokens - from.tokens)) / (this.#last.time - from.time);
+    const speed = Number.isFinite(perSecond) && `${rate(perSecond)} tokens/s`; // some browsers have a coarse clock
     const wait = (this.#first.time - this.#asked.time) / 1000;
-    return facts(count(this.#last.tokens, "token"), `${rate(perSecond)} tokens/s`, `first in ${number(wait, 2)} s`);
+    return facts(count(this.#last.tokens, "token"), speed, `first in ${number(wait, 2)} s`);
   }
 }

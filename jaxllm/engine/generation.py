@@ -70,7 +70,7 @@ class Generation(Request):
         self._first_token: float | None = None
         self.draft: list[int] = []  # that its last step checks
         self.lost_draft_steps = 0  # of the draft model, that it was in and that never ended
-        self._drafted = self._accepted = 0
+        self._drafted = self._accepted = self._reasoned = 0
 
     @property
     def _unscored(self) -> range:
@@ -256,9 +256,10 @@ class Generation(Request):
         self._emit(text, [token], [self._score(sample)] if sample is not None and self._logprobs >= 0 else [], reason)
 
     def _emit(self, text: str, ids: list[int], scores: list[tuple[float, dict]], reason: str | None) -> None:
-        now = time.monotonic()
+        now, generated = time.monotonic(), len(self.tokens) - self.prompt_length
         if reader := self.reader:
             text, reasoning, calls = reader.push(text, final=bool(reason))
+            self._reasoned = generated if reasoning else self._reasoned
             reason = "tool_calls" if reader.finished or (reader.called and reason == "stop") else reason
             chunk = Chunk(text, ids, finish_reason=reason, reasoning=reasoning or None, tool_calls=calls)
         else:
@@ -275,8 +276,8 @@ class Generation(Request):
                 )
         if reason:
             self.done = True
-            generated = len(self.tokens) - self.prompt_length
-            usage = Usage(self.prompt_length, self.cached_tokens, generated, self._drafted, self._accepted)
+            counts = generated, self._drafted, self._accepted, self._reasoned
+            usage = Usage(self.prompt_length, self.cached_tokens, *counts)
             timing = Timing(*(moment - self.arrived for moment in (self.started or now, self._first_token, now)))
             chunk = replace(chunk, usage=usage, timing=timing)
         self.sink(chunk)

@@ -61,7 +61,8 @@ def test_an_answer_that_ends_by_itself_fits_a_generated_schema(llm, seed):
     schema = {"type": "array", "prefixItems": parts, "items": False, "minItems": 3, "$defs": {"tree": tree}}
     validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
     found = llm.generate(["Hello"] * 12, **hot(llm, json_schema=schema))
-    assert (ended := [one.text for one in found if one.finish_reason == "stop"])
+    ended = [one.text for one in found if one.finish_reason == "stop"]
+    assert ended
     for text in ended:
         validator.validate(json.loads(text))
 

@@ -4,12 +4,17 @@ import subprocess
 import sys
 from contextlib import closing, nullcontext
 
+import numpy as np
 import pytest
+from openai.types import CreateEmbeddingResponse
+from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 import jaxllm
 from jaxllm.cli.main import main
 from jaxllm.serve.batch.files import Results, read_jobs
 from tests.serve.counting_server import counted
+from tests.serve.parrot_server import say
 from tests.serve.servers import ROOT, until
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -164,3 +169,50 @@ def test_utf16_is_read_and_a_json_list_is_explained(tmp_path):
     path.write_text(json.dumps([{"prompt": "a"}], indent=2))
     with pytest.raises(jaxllm.InvalidArgument, match="one job on each line"):
         read_jobs(path)
+
+
+def openai_line(name, route, **body):
+    return {"custom_id": name, "method": "POST", "url": f"/v1/{route}", "body": {"model": "gpt-4o", **body}}
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_openais_lines_beside_ours(request, tmp_path, llm, local, remote):
+    digits = {"structured_outputs": {"regex": "[0-9]{3}"}}
+    jobs = [
+        openai_line("chat", "chat/completions", messages=CHAT, max_completion_tokens=3, n=2, seed=1, temperature=1),
+        openai_line("text", "completions", prompt="Hello", **digits),
+        openai_line("response", "responses", input="Hello"),
+        openai_line("vector", "embeddings", input=["Hello", [5, 6]]),
+        {"prompt": "Hello", "url": "a column", "body": "another", "regex": "[0-9]{3}"},
+        openai_line("hot", "chat/completions", messages=CHAT, top_p=2),
+        openai_line("image", "images/generations", prompt="a"),
+    ]
+    flags = [
+        "--temperature=0",
+        "--max-tokens=5",
+    ]
+    flags += [f"--server={request.getfixturevalue('server').address}"] if remote else []
+    for _ in range(2):
+        assert batch(write(tmp_path / "jobs", jobs), tmp_path / "out", *flags) == 0
+    results = read(tmp_path / "out")
+    assert [result.get("custom_id") for result in results] == [job.get("custom_id") for job in jobs]
+    chat, text, response, vector = (result["response"]["body"] for result in results[:4])
+    expected = [one.text for one in llm.chat(CHAT, n=2, max_tokens=3, seed=1)]
+    assert [choice.message.content for choice in ChatCompletion.model_validate(chat).choices] == expected
+    number = llm.generate("Hello", regex="[0-9]{3}", temperature=0).text
+    assert text["choices"][0]["text"] == results[4]["choices"][0]["text"] == number
+    assert Response.model_validate(response).output_text == llm.chat(CHAT, max_tokens=5, temperature=0).text
+    found = [one.embedding for one in CreateEmbeddingResponse.model_validate(vector).data]
+    np.testing.assert_allclose(found, llm.embeddings(["Hello", [5, 6]]), atol=1e-4)
+    for result, param in zip(results[5:], ("top_p", "url"), strict=True):
+        assert (result["response"]["status_code"], result["response"]["body"]["error"]["param"]) == (400, param)
+        assert result["error"]["message"].startswith(f"line {result['line']}: {param} must be")
+
+
+def test_a_job_with_tools(tmp_path, parrot):
+    said = say('<think>Hm.</think><tool_call>{"name": "now", "arguments": {}}</tool_call>')
+    job = {"messages": [{"role": "user", "content": said}], "tools": [{"name": "now"}]}
+    assert batch(write(tmp_path / "jobs", [job]), tmp_path / "out", f"--server={parrot.address}", "--api-key=key") == 0
+    (choice,) = read(tmp_path / "out")[0]["choices"]
+    assert (choice["text"], choice["reasoning"], choice["finish_reason"]) == ("", "Hm.", "tool_calls")
+    assert [call["function"] for call in choice["tool_calls"]] == [{"name": "now", "arguments": "{}"}]

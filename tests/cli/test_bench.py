@@ -32,3 +32,10 @@ def test_the_report_names_the_work(bench):
 def test_work_that_cannot_fit_is_refused(bench):
     with pytest.raises(InvalidArgument, match="exceed max_context"):
         bench("--max-context=8")
+
+
+def test_a_server_is_measured_as_it_is(server, client):
+    before = client._status().load.generated_tokens
+    report = CliRunner().invoke(command, [f"--server={server.address}", *SMALL[1:]], catch_exceptions=False).stdout
+    assert report.startswith("tiny on mesh 2x4") and "bandwidth" not in report
+    assert client._status().load.generated_tokens >= before + 4 * 4

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from jaxllm.cli.main import main
+from tests.serve.parrot_server import say
 
 
 @pytest.fixture
@@ -57,8 +58,16 @@ def test_chat_keeps_the_conversation(run, tiny_llama, llm):
         messages.append({"role": "user", "content": line})
         messages.append({"role": "assistant", "content": llm.chat(messages, max_tokens=5, temperature=0).text})
         expected += messages[-1]["content"] + "\n"
-    flags = ("--model", tiny_llama, "--dtype", "float32", "--max-tokens", 5, "--temperature", 0, "--system", "Be brief")
+    flags = (tiny_llama, "--dtype", "float32", "--max-tokens", 5, "--temperature", 0, "--system", "Be brief")
     assert run("chat", *flags, stdin="\ufeffHello\r\n\n/help\nParis?\n")[:2] == (0, expected)
+
+
+def test_chat_with_a_server_keeps_reasoning_out_of_its_output(run, parrot):
+    flags = ("--server", parrot.address, "--api-key", "key")
+    status, output, log = run("chat", *flags, stdin=say("<think>Hm.</think>Yes."))
+    assert (status, output) == (0, "Yes.\n") and "Hm." in log
+    status, _, log = run("chat", "a/model", *flags)
+    assert status and "has no effect with --server" in log
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,10 @@ def test_the_tokens_are_the_same_in_a_crowd_through_preemption_recovery_and_draf
         expected = ask(lone := engine_of(intake, repeats=0.8), prompt, **options)
         drain(lone)
         assert outcome(request) == outcome(expected)
-    load, shaped = engine.load(), [request for request in jobs if request.sampling.regex or request.sampling.json_schema]
+    load, shaped = (
+        engine.load(),
+        [request for request in jobs if request.sampling.regex or request.sampling.json_schema],
+    )
     assert load.kv_tokens_used == 0 and load.preemptions and load.cached_tokens
     assert any(request.results[-1].usage.accepted_tokens for request in shaped)
 

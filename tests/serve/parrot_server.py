@@ -1,4 +1,4 @@
-"""`jaxllm serve` on a runner that says what the prompt tells it to, a byte at a time, so that any answer can be staged."""
+"""`jaxllm serve` on a runner that says what the prompt tells it to, a byte at a time, to stage any answer."""
 
 import sys
 from collections import deque
@@ -15,7 +15,8 @@ FAIL = "\a"  # in its place, the logits are not finite
 TEMPLATE = """\
 {% if tools %}<tools>{{ tools | tojson }}</tools> Call them in <tool_call> tags.{% endif %}
 {% for m in messages %}[{{ m.role }}]{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
-{{- m.content or "" }}{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+{{- m.content or "" }}
+{%- for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
 {%- if m.role == "tool" %} for {{ m.tool_call_id }}{% endif %}{% endfor %}
 {%- if add_generation_prompt %}[assistant]{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"""
 

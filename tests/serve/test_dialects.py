@@ -17,7 +17,7 @@ from tests.serve.parrot_server import FAIL, say
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "weather", "description": "Today's.", "parameters": SCHEMA}
 TOOLS = [{"type": "function", "function": FUNCTION}]
-FLAT_TOOLS = [{"type": "function", **FUNCTION, "strict": False}]
+FLAT_TOOLS = [{"type": "function", **FUNCTION}]
 ANTHROPIC_TOOLS = [{"name": "weather", "description": "Today's.", "input_schema": SCHEMA}]
 CITIES = ["Zürich", 'a "}" b']
 ARGUMENTS = [json.dumps({"city": city}, ensure_ascii=False) for city in CITIES]
@@ -325,7 +325,7 @@ def test_a_refusal_names_the_field_as_the_caller_wrote_it(http, route, fields, p
     ("fields", "error", "kind", "words"),
     [
         ({"model": "other"}, anthropic.NotFoundError, "not_found_error", "not served here"),
-        ({"extra_headers": {"x-api-key": "no"}}, anthropic.AuthenticationError, "authentication_error", "is wrong"),
+        ({"api_key": "no"}, anthropic.AuthenticationError, "authentication_error", "is wrong"),
         ({"messages": told("long " * 2000)}, anthropic.BadRequestError, "invalid_request_error", "^prompt is too long"),
         ({"messages": [IMAGE]}, anthropic.BadRequestError, "invalid_request_error", "reads only text"),
         (
@@ -337,10 +337,30 @@ def test_a_refusal_names_the_field_as_the_caller_wrote_it(http, route, fields, p
     ],
 )
 def test_anthropics_errors_have_its_shape(claude, fields, error, kind, words):
+    request = {"messages": told("a")} | fields
     with pytest.raises(error) as caught:
-        message(claude, True, **{"messages": told("a")} | fields)
+        message(claude.with_options(api_key=request.pop("api_key", "key")), True, **request)
     assert caught.value.body["type"] == "error" and caught.value.body["error"]["type"] == kind
     assert re.search(words, caught.value.body["error"]["message"])
+
+
+def test_tokenize_and_detokenize(http, llm):
+    reply = http.post("/tokenize", json={"prompt": "Hello, é", "return_token_strs": True}).json()
+    assert (reply["tokens"], reply["count"]) == (ids := llm.tokenize("Hello, é"), len(ids))
+    assert "".join(reply["token_strs"]) == r"Hello, \xc3\xa9"
+    assert http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": "Hello, é"}
+    for route, body, param in ("/tokenize", {}, "prompt"), ("/detokenize", {"tokens": [331]}, "tokens"):
+        assert http.post(route, json=body).json()["error"]["param"] == param
+
+
+def test_parse_with_a_real_model_on_a_mesh(server):
+    class Vote(pydantic.BaseModel):
+        agreed: bool
+        seats: int = pydantic.Field(ge=1, le=500)
+
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as api:
+        reply = api.chat.completions.parse(model="tiny", messages=told(""), response_format=Vote, n=3, temperature=2)
+    assert [type(choice.message.parsed) for choice in reply.choices] == [Vote] * 3
 
 
 def test_anthropics_client_lists_the_model(claude):

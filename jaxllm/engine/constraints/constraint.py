@@ -80,6 +80,7 @@ class Constraint:
 
     def __init__(self, answers: list[Track], thought: Track | None = None, must_think: bool = False) -> None:
         self._answers, self._thought, self._thinking = answers, thought, must_think
+        self._alike: list[Track] | None = None  # within the thought's opener: the answers that begin the same way
 
     @property
     def accepting(self) -> bool:
@@ -104,18 +105,24 @@ class Constraint:
             takers = [track for track in takers if allows(track.mask(), token)]
         if (thought := self._thought) and thought in takers:
             thought.accept(token)
-            self._thought, self._thinking = None if thought.matcher.is_stopped() else thought, True
-            return
-        self._thought, self._answers = None, takers
+            self._thinking = self._thinking or not thought.matcher.compute_ff_bytes()
+            self._alike = None if self._thinking else [track.fork() for track in takers if track is not thought]
+            self._thought, takers = None if thought.matcher.is_stopped() else thought, self._alike or []
+        else:
+            self._thought, self._alike, self._answers = None, None, takers
         for track in takers:
             track.accept(token)
 
     def fork(self) -> "Constraint":
         """A copy to try tokens on, until this one takes another."""
-        return Constraint([t.fork() for t in self._answers], self._thought and self._thought.fork(), self._thinking)
+        twin = Constraint([t.fork() for t in self._answers], self._thought and self._thought.fork(), self._thinking)
+        twin._alike = self._alike and [track.fork() for track in self._alike]
+        return twin
 
     def _open(self) -> list[Track]:
         """Those that may take the next token."""
         if not (thought := self._thought):
             return self._answers
+        if self._alike is not None:
+            return [thought, *self._alike]
         return [thought] if self._thinking and not thought.matcher.is_accepting() else [thought, *self._answers]

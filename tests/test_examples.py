@@ -8,14 +8,15 @@ from pathlib import Path
 import pytest
 
 import jaxllm
+from tests import tiny
 
 
 @pytest.fixture
 def run(tiny_llama, tmp_path, monkeypatch, capsys):
-    def run(name):
+    def run(name, model=tiny_llama):
         script = Path(__file__).parents[1] / "examples" / name
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", [str(script), str(tiny_llama)])
+        monkeypatch.setattr(sys, "argv", [str(script), str(model)])
         return runpy.run_path(str(script), run_name="__main__"), capsys.readouterr().out
 
     return run
@@ -36,6 +37,17 @@ def test_generate(run, same_model):
 def test_chat(run):
     names, output = run("chat.py")
     assert output.startswith(names["answer"]) and names["chunk"].usage.cached_tokens > 0
+
+
+def test_extract(run):
+    names, output = run("extract.py")
+    assert output.count("quantity=") == len(names["orders"]) == 2
+
+
+def test_tool_loop(run, tmp_path):
+    names, output = run("tool_loop.py", tiny.write_model(tmp_path / "model", tiny.LLAMA, max_position_embeddings=2048))
+    assert output.startswith('count_stock({"product": "')
+    assert [message["role"] for message in names["messages"][:3]] == ["user", "assistant", "tool"]
 
 
 def test_logit_lens(run, same_model, tmp_path):

@@ -100,7 +100,7 @@ def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:
         content = ""
     elif not isinstance(content, str) and not (content is None and calls):
         raise refuse(f"{name}.content", "a string or a list of text parts", content)
-    # Templates test `'tool_calls' in message`, and clients send nulls or empty lists for the fields that they do not use.
+    # Templates test `'tool_calls' in message`, and clients send nulls or empty lists for fields that they do not use.
     checked = {key: value for key, value in message.items() if value is not None and (calls or key != "tool_calls")}
     if given := next((key for key in _REASONING if key in checked), None):
         checked = dict.fromkeys(_REASONING[:2], checked[given]) | checked

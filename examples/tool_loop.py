@@ -30,7 +30,7 @@ def count_stock(product):
 messages = [{"role": "user", "content": "How many lamps do we have?"}]
 with jaxllm.LLM(MODEL, quantize="int8") as llm:
     for turn in range(4):
-        choice = "auto" if turn else "required"  # look something up before answering
+        choice = "auto" if turn else "count_stock"  # look something up before answering
         answer = llm.chat(messages, tools=[TOOL], tool_choice=choice, temperature=0, max_tokens=200)
         messages.append(answer.message)
         if answer.finish_reason != "tool_calls":

@@ -1,5 +1,6 @@
 """Turns what a user asks for into a checked request."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,6 +45,10 @@ def is_chat(prompt: object) -> bool:
 
 def _tools_need_messages() -> InvalidArgument:
     return InvalidArgument("tools need a conversation; send messages, not a plain prompt", param="tools")
+
+
+def _banning(sampling: Sampling, token: int) -> np.ndarray:
+    return bias_table(replace(sampling, logit_bias={**(sampling.logit_bias or {}), token: -math.inf}))
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ class Intake:
         self.token_ids(list(sampling.logit_bias or ()), "logit_bias")
         if sampling.stop:
             self._tokenizer("stop", "stop strings need")
-        chat, kind, biases = is_chat(prompts[0]), Kind(0, self.config.num_hidden_layers), bias_table(sampling)
+        chat, kind, shared = is_chat(prompts[0]), Kind(0, self.config.num_hidden_layers), bias_table(sampling)
         if ask.template_kwargs and not chat:
             check_kwargs(ask.template_kwargs)  # no template reads them, but their limits hold
         if ask.tools and not chat:
@@ -110,6 +115,7 @@ class Intake:
             if self.tokenizer and sampling.echo:
                 echo = prompt if isinstance(prompt, str) else echo_of(self.tokenizer, ids)
             shape = Shape(structure, rendered, ask.tools, self._compiler, vocab_size)
+            biases = shared if not rendered or rendered.banned is None else _banning(sampling, rendered.banned)
             for index in range(number * ask.n, (number + 1) * ask.n):
                 own = sampling.for_choice(index)
                 if self.seeds and own.seed is None:

@@ -22,6 +22,7 @@ class ChatPrompt:
     text: str  # with every special token that the template wants, BOS included
     thought: Thought | None  # if the answer may start with one
     call_format: CallFormat | None  # if it may call tools
+    banned: int | None = None  # the token that opens a thought, where only this switches thinking off
 
 
 def chat_prompt(
@@ -52,8 +53,11 @@ def chat_prompt(
         written = check_messages(messages, source)[-1]["content"] or ""
         if not (begun := begun or written.rfind(opener) > written.rfind(closer)):
             return ChatPrompt(text, None, form)
-    if begun and options.get("enable_thinking") is False:  # the template starts a thought whatever it is told
-        return ChatPrompt(f"{text}\n{closer}\n\n", None, form)
+    if options.get("enable_thinking") is False:  # and the template has taken no notice
+        if begun:
+            return ChatPrompt(f"{text}\n{closer}\n\n", None, form)
+        if opener in tokenizer.added_ids:
+            return ChatPrompt(text, None, form, tokenizer.added_ids[opener])
     return ChatPrompt(text, Thought(opener, closer, begun), form)
 
 

@@ -109,8 +109,9 @@ def test_a_grammar_masks_each_drafted_token(drafting, logprobs):
     options = {"regex": pattern, "seed": 1, "max_tokens": 70, "logprobs": logprobs}
     with plainly(drafting):
         expected = drafting.generate(prompts, **options)
-    found = drafting.generate(prompts, **options)
-    assert [one.token_ids for one in found] == [one.token_ids for one in expected]
+    found = drafting.generate(prompts, **options)  # where a step with any forced tokens has no drafts
+    found += [drafting.generate(prompt, **options | {"seed": seed}) for seed, prompt in enumerate(prompts, 1)]
+    assert [one.token_ids for one in found] == [one.token_ids for one in expected] * 2
     assert all(re.fullmatch(pattern, one.text) for one in found)
     assert sum(one.usage.accepted_tokens for one in found) > 15
 

@@ -22,7 +22,7 @@ def random_schema(rng, depth):
     leaves = [
         {"type": rng.choice(["string", "integer", "number", "boolean", "null", ["integer", "null"]])},
         {"type": "string", "minLength": count, "maxLength": count + rng.randrange(4)},
-        {"type": "string", "pattern": rng.choice([r"^[a-c]{2}\d?$", r'^["\\/\n]{1,3}$', "^(é|x-y)$", "ab"])},
+        {"type": "string", "pattern": rng.choice([r"^[a-c]{2}\d?$", r'^["\\/\n]{1,3}$', "^(é|x-y)$", "[aeo]"])},
         {"type": "string", "format": rng.choice(["date", "ipv4", "uuid"])},
         {"type": "integer", rng.choice(["minimum", "exclusiveMinimum"]): low, "maximum": low + rng.randint(1, 150)},
         {"type": "integer", "multipleOf": rng.randint(2, 9), "minimum": low, "exclusiveMaximum": low + 30},
@@ -88,6 +88,20 @@ def test_a_greedy_token_is_the_likeliest_that_is_allowed_and_has_its_unmasked_lo
     assert found.token_ids == [digits[index] for index in logits[:, digits].argmax(axis=1)]
     expected = logits[range(12), found.token_ids] - np.logaddexp.reduce(logits, axis=1)
     np.testing.assert_allclose(found.logprobs, expected, atol=1e-4)
+
+
+def test_min_tokens_is_exact(llm):
+    options = {"logit_bias": {tiny.ENDS["eos_token_id"]: 100}}
+    assert [len(llm.generate("Hello", min_tokens=count, **options).token_ids) for count in (0, 1, 7)] == [1, 2, 8]
+
+
+def test_thinking_is_switched_off_though_the_template_has_no_switch(llm, monkeypatch):
+    tokenizer, (letter,) = llm._engine.intake.tokenizer, llm.tokenize("a")
+    monkeypatch.setitem(tokenizer.added_ids, "<think>", letter)
+    monkeypatch.setitem(tokenizer.added_ids, "</think>", letter + 1)
+    for thinks in (True, False):
+        options = {"template_kwargs": {"enable_thinking": thinks}, "logit_bias": {letter: 100}, "max_tokens": 3}
+        assert (letter in llm.chat([{"role": "user", "content": "Hello"}], **options).token_ids) == thinks
 
 
 def mixed(llm):

@@ -1,5 +1,6 @@
 """A runner with no device: pages hold token ids, and the next token is a hash of what a sequence's pages hold."""
 
+import random
 import zlib
 from collections import deque
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ def digest(context, salt=0):
 def masked_draw(mask, drawn, draw, favourites):
     """`drawn` if it is allowed. But every other draw is of one of the allowed `favourites`, so that answers end."""
     bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
+    draw = random.Random(draw).getrandbits(32)  # a CRC's bits are too alike from one seed to the next
     if draw >> 16 & 1 and len(liked := favourites[bits[favourites] > 0]):
         return liked[draw % len(liked)]
     return drawn if bits[drawn] else (allowed := np.flatnonzero(bits))[draw % len(allowed)]

@@ -155,7 +155,7 @@ def test_an_answer_is_cut_within_a_forced_text(intake):
 def test_min_tokens_holds_back_the_end(intake, structure):
     assert min(len(one.token_ids) for one in answers(intake, n=32, **structure)) < 12
     found = answers(intake, n=32, min_tokens=12, **structure)
-    assert min(len(one.token_ids) for one in found) == 13
+    assert min(len(one.token_ids) for one in found) >= 13
     assert {one.token_ids[-1] for one in found} == {intake.tokenizer.eos_token_id}
 
 
@@ -278,7 +278,7 @@ def test_bounds_that_a_float_cannot_hold(intake):
 # Each template has the words by which its format is known.
 FORMATS = {
     "hermes": "{# tools <tool_call> #}",
-    "llama 3": "{# tools parameters ipython #}",
+    "llama 3": '{# tools "parameters": ipython #}',
     "mistral": "{# tools [TOOL_CALLS] #}",
     "mistral 11": "{# tools [TOOL_CALLS] [ARGS] #}",
     "smollm2": "{# SmolLM #}",

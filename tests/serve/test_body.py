@@ -7,8 +7,9 @@ import pytest
 from pydantic import ValidationError
 
 from jaxllm import InvalidArgument, Sampling
+from jaxllm.engine.outputs import Chunk
 from jaxllm.serve.batch.native import JobBody
-from jaxllm.serve.dialects.dialect import read_request
+from jaxllm.serve.dialects.dialect import Answering, read_request
 from jaxllm.serve.dialects.openai_request import ChatBody, CompletionBody
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -45,8 +46,10 @@ def test_spellings_that_clients_use(read, kind, values, meaning):
 
 
 def test_a_model_without_a_tokenizer_returns_ids_unless_told_not_to(read):
-    bodies = [read(CompletionBody, {"return_token_ids": value}, tokenizer=None)[0] for value in (None, False)]
-    assert [body.return_token_ids for body in bodies] == [True, False]
+    for value, shown in (None, True), (False, False):
+        body, generations = read(CompletionBody, {"return_token_ids": value}, tokenizer=None)
+        event = body.reply(Answering("id", "tiny", generations)).event(0, Chunk(token_ids=[7]))
+        assert (b'"token_ids":[7]' in event) == shown
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_openai_messages(load):
         {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "name": None},
         {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 1}'}}]},
     ]
-    assert json.loads(rendered(load("bytes", chat_template=DUMP), messages)) == [
+    assert json.loads(rendered(load("bytes", chat_template=DUMP + "{# knows tool_calls #}"), messages)) == [
         {"role": "system", "content": "a\nb"},
         {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]},
     ]

@@ -108,7 +108,7 @@ def _tried(grammar: Grammar) -> str:
 
 
 def unusable(param: str, reason: str) -> InvalidArgument:
-    if reason.startswith("NoExtension"):
+    if reason.startswith("NoExtension") or "doesn't satisfy the grammar; forced bytes" in reason:
         reason = "no token can continue it"
     reason = " ".join(_EXCERPT.sub("", reason if param == "grammar" else _PLACE.sub("", reason)).split())
     reason = reason if len(reason) <= 500 else f"{reason[:250]} ... {reason[-250:]}"

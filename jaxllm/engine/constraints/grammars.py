@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import regex_to_lark
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.sampling import Sampling
@@ -34,7 +34,8 @@ def answer_grammar(sampling: Sampling) -> Grammar | None:
     if sampling.json_schema is not None:
         return Grammar(f"start: {_json(sampling.json_schema, 'json_schema')}", "json_schema", needs_trial=True)
     if sampling.regex is not None:
-        return Grammar(LLMatcher.grammar_from_regex(sampling.regex), "regex", len(sampling.regex) > _LONG_REGEX)
+        pattern = regex_to_lark(sampling.regex, use_ascii="d")  # who asks for a digit does not mean any script's
+        return Grammar(f"start: /{pattern}/", "regex", len(sampling.regex) > _LONG_REGEX)
     if sampling.choices is not None:
         return Grammar("start: CHOICE\nCHOICE: " + " | ".join(map(_literal, sampling.choices)), "choices")
     if sampling.grammar is not None:
@@ -79,7 +80,7 @@ def _without_rounding(param: str, schema: dict[str, Any]) -> dict[str, Any]:
     """No large integer may round to one that the schema forbids. A bound moves inwards, and a constant is refused."""
     for key, inwards in ("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1):
         if isinstance(bound := schema.get(key), int) and _EXACT <= abs(bound) <= 2**64:
-            schema[key] = math.nextafter(bound, inwards * math.inf)
+            schema[key] = int(math.nextafter(bound, inwards * math.inf))
     for key in schema.keys() & {"const", "enum"}:
         if (number := _large_integer(schema[key])) is not None:
             problem = f"its constant {number} is past 2**53, and would be rounded; make it a string"

@@ -20,7 +20,9 @@ You can call these tools:
 To use tools, reply with the calls and nothing else, in exactly this form:
 {example}
 
-Each result comes back in <tool_response> tags. When you have the results, or need no tool, answer in plain words."""
+If you need no tool, or have its result, answer in plain words."""
+# A small model that was not trained on results calls again without this, and writes tags itself if it is shown any.
+_AFTER_RESULTS = "\n\nUse this to answer in plain words, or call another tool if you need more."
 
 
 def describe(tools: Tools, form: CallFormat) -> str:
@@ -62,7 +64,7 @@ def fit_history(messages: list[Message], source: str, form: CallFormat, own: boo
         messages = list(_one_call_a_turn(messages))
     elif form.opener == MISTRAL.opener:
         messages = list(map(_with_short_ids, messages))
-    return messages if own and re.search("[\"']tool[\"']", source) else list(_results_from_the_user(messages))
+    return messages if own and re.search("[\"']tool[\"']", source) else list(_results_from_the_user(messages, own))
 
 
 def _calls(message: Message, index: int) -> list[tuple[str, str]]:
@@ -84,15 +86,16 @@ def _written(message: Message, form: CallFormat, calls: list[tuple[str, str]]) -
     return rest | {"content": "\n".join(filter(None, [message["content"], form.write(calls)]))}
 
 
-def _results_from_the_user(messages: list[Message]) -> Iterator[Message]:
+def _results_from_the_user(messages: list[Message], own: bool) -> Iterator[Message]:
     """In one message with whatever the user says next, as many templates want the two roles to take turns."""
     for _, group in groupby(messages, lambda message: message["role"] in ("tool", "user")):
         run = list(group)
         if all(message["role"] != "tool" for message in run):
             yield from run
             continue
-        forms = ("<tool_response>\n{}\n</tool_response>" if one["role"] == "tool" else "{}" for one in run)
-        yield {"role": "user", "content": "\n".join(map(str.format, forms, (one["content"] for one in run)))}
+        result = "<tool_response>\n{}\n</tool_response>" if own else "Tool result: {}"
+        text = "\n".join(result.format(one["content"]) if one["role"] == "tool" else one["content"] for one in run)
+        yield {"role": "user", "content": text + _AFTER_RESULTS * (not own and run[-1]["role"] == "tool")}
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:

@@ -22,7 +22,8 @@ BODIES = {
 OF_TYPE = {"string": "x", "integer": 7, "number": 0.5, "boolean": True, "array": [[{}, 0.5]], "object": {"x": "y"}}
 PROMPTS = ("prompt", "token_ids", "messages", "text")  # a request has one of these
 # Spellings that clients use, which the schemas leave out.
-ACCEPTED = {("/v1/completions", "logprobs", "boolean"), ("batch", "choices", "object")}
+ACCEPTED = {("/v1/completions", "logprobs", "boolean")}
+ACCEPTED |= {("batch", "choices", "object"), *(("batch", "choices[]", kind) for kind in ("integer", "number", "huge"))}
 
 
 @dataclass(frozen=True)

@@ -46,5 +46,12 @@ def _flag(field: dataclasses.Field) -> Callable[[Any], Any]:
     if kind in (list, tuple):
         return click.option(f"--{name}", type=str if kind is list else int, multiple=True, help=f"{text} Repeatable.")
     if kind is dict:
-        return click.option(f"--{name}", type=json.loads, metavar="JSON", help=text)
+        return click.option(f"--{name}", type=_json, metavar="JSON", help=text)
     return click.option(f"--{name}", type=kind, help=text)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f'it is not JSON ({error}); for a file, give "$(cat FILE)"') from None

@@ -210,10 +210,10 @@ class Intake:
             raise self._too_long(name, f"{chars} characters where the limit is {limit}")
 
     def _too_long(self, name: str, size: str) -> InvalidArgument:
-        """Agents shorten their history on this error. LangChain knows it by its code, and litellm by its words."""
+        """Agents shorten their history on this error. LangChain and litellm know it by its words."""
         return InvalidArgument(
             f"{name} is longer than the model's context length: it has {size}, but max_context is {self.max_context}; "
-            "shorten it or raise max_context",
+            "shorten it or raise max_context (context_length_exceeded)",
             param=name if name.isidentifier() else None,
             code="context_length_exceeded",
         )

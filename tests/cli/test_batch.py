@@ -216,3 +216,11 @@ def test_a_job_with_tools(tmp_path, parrot):
     (choice,) = read(tmp_path / "out")[0]["choices"]
     assert (choice["text"], choice["reasoning"], choice["finish_reason"]) == ("", "Hm.", "tool_calls")
     assert [call["function"] for call in choice["tool_calls"]] == [{"name": "now", "arguments": "{}"}]
+
+
+def test_choices_limit_an_answer_only_if_they_are_texts(tmp_path, llm, local, capsys):
+    jobs = [{"prompt": "Hello", "choices": choices} for choices in (["red"], [1, 2.5], {"text": ["red"]})]
+    assert batch(write(tmp_path / "jobs", jobs), tmp_path / "out", "--seed=0", "--max-tokens=5") == 0
+    free = llm.generate("Hello", seed=0, max_tokens=5).text
+    assert [result["choices"][0]["text"] for result in read(tmp_path / "out")] == ["red", free, free]
+    assert capsys.readouterr().err.count("is answered with one of them") == 1

@@ -11,6 +11,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 import jaxllm
+from jaxllm.serve.dialects.responses_request import ResponsesBody
 from jaxllm.serve.options import ServerOptions
 from tests.serve.parrot_server import FAIL, say
 
@@ -176,6 +177,30 @@ def test_the_events_of_a_response_are_valid_and_in_order(http, limit, status):
 
 
 @streamed_too
+def test_only_the_item_that_is_cut_short_is_incomplete(api, stream):
+    request = {"input": say("<think>a</think>And so on and on"), "max_output_tokens": 20, "stream": stream}
+    response = api.responses.create(model="tiny", **request)
+    output = (list(response)[-1].response if stream else response).output
+    assert [item.status for item in output] == ["completed", "incomplete"]
+
+
+def test_a_tool_in_a_namespace(api):
+    tools = [{"type": "namespace", "name": "sky", "description": "", "tools": FLAT_TOOLS}]
+    asked = told(CALLS.replace("weather", "sky.weather"))
+    output = respond(api, True, input=asked, tools=tools).output
+    assert [(call.namespace, call.name, call.arguments) for call in output] == [
+        ("sky", "weather", a) for a in ARGUMENTS
+    ]
+    earlier = [call.to_dict() for call in output]
+    assert ResponsesBody.read({"input": earlier}).ask().prompts[0][0]["tool_calls"][0].name == "sky.weather"
+
+
+def test_a_response_repeats_no_nan(http):
+    reply = http.post("/v1/responses", content='{"input": "a", "metadata": {"a": NaN, "b": "c"}}')
+    assert reply.json()["metadata"] == {"a": None, "b": "c"}
+
+
+@streamed_too
 def test_messages_have_thinking_text_and_calls(claude, stream):
     reply = message(claude, stream, messages=told(EVERYTHING), tools=ANTHROPIC_TOOLS, thinking=THINKING)
     thought, text, *calls = reply.content
@@ -311,6 +336,12 @@ BAD_SCHEMA = {
         ("responses", {"input": "long " * 5000}, "input"),
         ("responses", {"text": {"format": BAD_SCHEMA}}, "text.format"),
         ("responses", {"reasoning": {"effort": "some"}}, "reasoning.effort"),
+        ("responses", {"system": "Be brief."}, "system"),
+        ("responses", {"max_output_token": 5}, "max_output_token"),
+        ("responses", {"text": {"type": "json_object"}}, "text.type"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "tools"),
+        ("responses", {"metadata": {"a": "b" * 2**20}}, "metadata"),
+        ("responses", {"input": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "input[0].tool_calls"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -327,6 +358,8 @@ def test_a_refusal_names_the_field_as_the_caller_wrote_it(http, route, fields, p
         ({"model": "other"}, anthropic.NotFoundError, "not_found_error", "not served here"),
         ({"api_key": "no"}, anthropic.AuthenticationError, "authentication_error", "is wrong"),
         ({"messages": told("long " * 2000)}, anthropic.BadRequestError, "invalid_request_error", "^prompt is too long"),
+        ({"extra_body": {"guided_regex": "a"}}, anthropic.BadRequestError, "invalid_request_error", "not supported"),
+        ({"stop_sequences": [""]}, anthropic.BadRequestError, "invalid_request_error", "^stop_sequences must be"),
         ({"messages": [IMAGE]}, anthropic.BadRequestError, "invalid_request_error", "reads only text"),
         (
             {"tools": [{"type": "bash_1", "name": "a"}]},

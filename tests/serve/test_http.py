@@ -174,6 +174,7 @@ def test_a_prompt_past_the_context_is_told_as_frameworks_expect(api, http, conte
     with pytest.raises(openai.BadRequestError, match="is longer than the model's context length") as caught:
         api.chat.completions.create(model="tiny", messages=[{"role": "user", "content": content}])
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
+    assert "context_length_exceeded" in caught.value.body["message"]
     metrics = http.get("/metrics").text
     assert 'method="/v1/chat/completions",outcome="invalid"' in metrics and "context_length" not in metrics
 

@@ -1,7 +1,8 @@
 """jaxllm's own kind of line: a prompt or messages, beside the options of `Sampling`."""
 
+import logging
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -15,6 +16,8 @@ from jaxllm.engine.sampling import Sampling
 from jaxllm.serve.batch.work import Work, answer_tasks, with_defaults
 from jaxllm.serve.body import CONVERSATION_SCHEMA, SPELLINGS, UNSUPPORTED, OpenAIOptions
 from jaxllm.text.chat import check_kwargs
+
+log = logging.getLogger(__name__)
 
 _HTTP_ONLY: dict[str, tuple[Any, ...]] = {
     **{"n": (1,), "best_of": (1,), "max_completion_tokens": (), "top_logprobs": (0,), "sampling": ()},
@@ -31,6 +34,12 @@ def _one_or_many(schema: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": [schema, {"type": "array", "items": schema, "maxItems": MAX_PROMPTS}]}
 
 
+def is_column(choices: Any) -> bool:
+    """Of a data set, such as ARC's or one of sums. Only a list of texts is the option of that name."""
+    numbers = isinstance(choices, list) and choices != [] and all(type(one) in (int, float) for one in choices)
+    return numbers or isinstance(choices, dict)
+
+
 class JobBody(OpenAIOptions):
     """Prompts are checked one by one as they run, so that an error can say which is at fault."""
 
@@ -44,12 +53,18 @@ class JobBody(OpenAIOptions):
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(values.get("choices"), dict):  # a column of a data set, such as ARC's
+        if is_column(values.get("choices")):
             del values["choices"]
         return super().respell(values)
 
 
-KNOWN_KEYS = frozenset((*JobBody.model_fields, *_HTTP_ONLY))
+def warn_of_columns(requests: Sequence[dict[str, Any]]) -> None:
+    choices = [request["choices"] for request in requests if request.get("choices") is not None]
+    extras = {key for request in requests for key in request}.difference(JobBody.model_fields, _HTTP_ONLY)
+    if extras := extras.union(["choices"] * any(map(is_column, choices))):
+        log.warning("these keys are not options, and are only copied to the results: %.300r", sorted(extras)[:100])
+    if not all(map(is_column, choices)):
+        log.warning("a job with choices is answered with one of them; if that is a data set's column, rename it")
 
 
 def native_work(model: Any, request: dict[str, Any], defaults: Mapping[str, Any]) -> Work:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,8 +45,9 @@ def openai_work(model: Any, name: str, request: dict[str, Any], defaults: Mappin
         return _embeddings(model, name, EmbeddingsBody.read(values))
     if (body := _ASKING[url].read(values)).stream:
         raise InvalidArgument("a batch cannot stream; leave stream out", param="stream")
-    ask, answering = body.ask(), Answering(secrets.token_hex(12), name)
-    ask = replace(ask, sampling=_sampling(body, ask, defaults))
+    with body.in_its_own_terms():
+        ask, answering = body.ask(), Answering(secrets.token_hex(12), name)
+        ask = replace(ask, sampling=_sampling(body, ask, defaults))
     if ask.sampling.logprobs is not None:  # their spellings and offsets need the tokenizer
         if not isinstance(model, LLM):
             raise InvalidArgument(
@@ -54,13 +55,18 @@ def openai_work(model: Any, name: str, request: dict[str, Any], defaults: Mappin
             )
         intake = model._engine.intake
         answering = replace(answering, generations=[*intake.generations(ask)], tokenizer=intake.tokenizer)
-    reply = body.reply(answering)
-    return Work(answer_tasks(model, ask), lambda answers: _fields(200, reply.whole(answers), answering.request_id))
+    reply, tasks = body.reply(answering), [partial(_in_terms_of, body, task) for task in answer_tasks(model, ask)]
+    return Work(tasks, lambda answers: _fields(200, reply.whole(answers), answering.request_id))
 
 
 def openai_failure(error: JaxllmError, place: str) -> dict[str, Any]:
     fields = _fields(statuses_of(error).http, json.dumps(openai_error(error)))
     return fields | {"error": {"code": error.code, "message": f"{place}: {error}"}}
+
+
+def _in_terms_of(body: AskingBody, task: Callable[[], Any]) -> Any:
+    with body.in_its_own_terms():
+        return task()
 
 
 def _sampling(body: AskingBody, ask: Ask, defaults: Mapping[str, Any]) -> Sampling:

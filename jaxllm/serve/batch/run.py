@@ -15,7 +15,7 @@ from jaxllm.api.rpc.outcomes import Unauthenticated
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, as_jaxllm_error
 from jaxllm.base.progress import progress
 from jaxllm.serve.batch.files import Job, Results
-from jaxllm.serve.batch.native import KNOWN_KEYS, native_failure, native_work
+from jaxllm.serve.batch.native import native_failure, native_work, warn_of_columns
 from jaxllm.serve.batch.openai import is_openai, openai_failure, openai_work
 from jaxllm.serve.batch.work import Work
 
@@ -39,9 +39,7 @@ def run_jobs(
 
     `name` is the model's, for the replies that state it.
     """
-    keys = {key for job in jobs if not job.error and not is_openai(job.request) for key in job.request}
-    if extras := sorted(keys - KNOWN_KEYS):
-        log.warning("these keys are not options, and are only copied to the results: %.300r", extras[:100])
+    warn_of_columns([job.request for job in jobs if not job.error and not is_openai(job.request)])
     statuses: Counter[str] = Counter()
     ended: queue.SimpleQueue = queue.SimpleQueue()
     pool, in_flight = ThreadPoolExecutor(_IN_FLIGHT), 0

@@ -1,6 +1,6 @@
 """What a line of a jobs file comes to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from jaxllm.engine.sampling import STRUCTURES
 
 @dataclass(frozen=True)
 class Work:
-    tasks: list[Callable[[], Any]]  # one for each answer, so that many neither hold up others nor overflow a queue
+    tasks: Sequence[Callable[[], Any]]  # one for each answer, so that many neither hold up others nor overflow a queue
     result: Callable[[list[Any]], dict[str, Any]]  # the fields of the result, from what the tasks returned
 
 

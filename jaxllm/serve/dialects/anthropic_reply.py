@@ -39,7 +39,7 @@ class AnthropicReply(BlockReply):
         kind, key = _DELTAS[self.blocks[-1].holds]
         return named_event("content_block_delta", index=len(self.blocks) - 1, delta={"type": kind, key: piece})
 
-    def close(self) -> bytes:
+    def close(self, last: bool) -> bytes:
         return named_event("content_block_stop", index=len(self.blocks) - 1)
 
     def end(self) -> bytes:

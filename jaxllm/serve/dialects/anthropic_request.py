@@ -8,16 +8,17 @@ from pydantic import BaseModel, Field, InstanceOf
 from jaxllm.base.declare import refuse
 from jaxllm.engine.intake import Ask
 from jaxllm.engine.sampling import Sampling
-from jaxllm.serve.body import UNSUPPORTED
+from jaxllm.serve.body import SPELLINGS
 from jaxllm.serve.dialects.anthropic_reply import AnthropicReply
 from jaxllm.serve.dialects.dialect import Answering, AskingBody, Reply
-from jaxllm.serve.dialects.openai_request import Conversation
-from jaxllm.serve.dialects.parts import Turns, objects, string, text_of
+from jaxllm.serve.dialects.openai_request import CHAT_ONLY, Conversation
+from jaxllm.serve.dialects.parts import Turns, check_no_calls, objects, string, text_of
 from jaxllm.serve.fields import OBJECT, AnyObject, Flag, shown_as
 from jaxllm.serve.structures import Structure, from_format
 from jaxllm.text.tools import ToolCall, Tools, read_tools
 
 _MODES = {"auto": "auto", "any": "required", "none": "none"}
+_OWN = ("stop_sequences", "system", "thinking")
 _ROLES = ("user", "assistant", "system")
 
 
@@ -28,7 +29,7 @@ class ToolChoice(BaseModel, frozen=True):
 
 
 class Thinking(BaseModel, frozen=True):
-    type: Literal["enabled", "adaptive", "disabled"] = Field(description="enabled, adaptive or disabled")
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = Field(description="such as enabled or disabled")
 
 
 class OutputConfig(BaseModel, frozen=True):
@@ -37,10 +38,12 @@ class OutputConfig(BaseModel, frozen=True):
 
 class MessagesBody(AskingBody):
     renamed = {"stop": "stop_sequences", "template_kwargs": "chat_template_kwargs"}
-    unsupported = {name: values for name, values in UNSUPPORTED.items() if name != "stop_sequences"} | {
-        **{"mcp_servers": ([],), "echo": (False,), "n": (1,)},
-        **dict.fromkeys(("container", "logprobs", "prompt", "response_format", "structured_outputs"), ()),
+    unsupported = {name: values for name, values in CHAT_ONLY.items() if name not in _OWN} | {
+        **dict.fromkeys(("container", "prompt", "instructions", "response_format", "structured_outputs"), ()),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "reasoning_effort"), ()),
+        **{"mcp_servers": ([],), "stop": ([],), "parallel_tool_calls": (True,)},
     }
+    spellings = (*SPELLINGS, "stop_sequences", "tool_choice", "thinking", "system", "stream")
 
     messages: Conversation
     system: Annotated[Any, shown_as(str | list[dict])] = ""
@@ -59,7 +62,7 @@ class MessagesBody(AskingBody):
         last = messages[-1] if messages else {}
         template_kwargs = continued if last.get("role") == "assistant" and last["content"] else {}
         template_kwargs = {"enable_thinking": False} | self.with_thinking(template_kwargs | self.chat_template_kwargs)
-        options: dict[str, Any] = {"max_tokens": None, "stop": self.stop_sequences, **self.sampling_options()}
+        options: dict[str, Any] = {"max_tokens": None, **self.sampling_options(), "stop": self.stop_sequences}
         return Ask([messages], Sampling(**options), template_kwargs, self._offered())
 
     def reply(self, answering: Answering) -> Reply:
@@ -92,6 +95,7 @@ class MessagesBody(AskingBody):
             role, content = message.get("role"), message.get("content")
             if role not in _ROLES:
                 raise refuse(f"{name}.role", "user or assistant", role)
+            check_no_calls(message, name, "tool_use blocks")
             blocks = [{"type": "text", "text": content or ""}] if isinstance(content, str) or content == [] else content
             for place, block in objects(blocks, f"{name}.content"):
                 _add_block(turns, role, block, place)

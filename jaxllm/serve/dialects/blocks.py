@@ -46,14 +46,14 @@ class BlockReply(Reply):
         events, self.last = [] if self.last else [self.begin()], chunk
         for block, piece in _parts(chunk):
             if block not in self.blocks[-1:]:
-                events += [self.close()] if self.blocks else []
+                events += [self.close(last=False)] if self.blocks else []
                 self.blocks.append(block)
                 events.append(self.open())
             if piece:
                 self.blocks[-1].pieces.append(piece)
                 events.append(self.add(piece))
         if chunk.finish_reason and self.blocks:
-            events.append(self.close())
+            events.append(self.close(last=True))
         return b"".join(events) or b": writing\n\n"  # a call that is held back must not look like a dead connection
 
     @abc.abstractmethod
@@ -70,7 +70,7 @@ class BlockReply(Reply):
     def add(self, piece: str) -> bytes: ...
 
     @abc.abstractmethod
-    def close(self) -> bytes: ...
+    def close(self, last: bool) -> bytes: ...
 
 
 def _parts(chunk: Chunk | Completion) -> Iterator[tuple[Block, str]]:

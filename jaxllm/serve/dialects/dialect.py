@@ -1,6 +1,7 @@
 """What the routes that generate have in common."""
 
 import abc
+import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -75,7 +76,8 @@ class AskingBody(Body):
         try:
             yield
         except InvalidArgument as error:
-            error.param = renamed.get(error.param or "", error.param)
+            if own := renamed.get(ours := error.param or ""):
+                error.param, error.args = own, (re.sub(rf"^(cannot use )?{ours}\b", rf"\g<1>{own}", str(error)),)
             raise
 
 

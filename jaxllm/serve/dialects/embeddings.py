@@ -20,7 +20,10 @@ MAX_INPUTS = 2048
 
 
 class EmbeddingsBody(Fields):
-    unsupported = {"truncate_prompt_tokens": (), "add_special_tokens": (True,), "embed_dtype": ("float32",)}
+    unsupported = {
+        **dict.fromkeys(("add_special_tokens", "use_activation"), (True,)),
+        **{"truncate_prompt_tokens": (), "embed_dtype": ("float32",), "endianness": ("native", "little")},
+    }
     spellings = ("dimensions", "encoding_format", "pooling", "normalize")
 
     model: str = Field("", description="a string")

@@ -20,6 +20,15 @@ MAX_CHOICES = 1024  # prompts times n
 # In a jobs file these are columns of a data set, but other servers take them for options.
 _EMPTY: tuple[Any, ...] = {}, ""
 _UNSUPPORTED = UNSUPPORTED | dict.fromkeys(("reasoning", "thinking", "think", "system", "options", "format"), _EMPTY)
+# For the other dialects to refuse.
+CHAT_ONLY = _UNSUPPORTED | {
+    **dict.fromkeys(("n", "best_of"), (1,)),
+    **dict.fromkeys(("echo", "continue_final_message", "return_token_ids", "add_special_tokens"), (False,)),
+    **dict.fromkeys(("include_reasoning", "add_generation_prompt"), (True,)),
+    **dict.fromkeys(("logprobs", "max_completion_tokens"), ()),
+    "top_logprobs": (0,),
+    "template_kwargs": ({},),
+}
 
 Ids = Annotated[list[Annotated[InstanceOf[int], WithJsonSchema({"type": "integer"})]], Field(fail_fast=True)]
 Conversation = Annotated[

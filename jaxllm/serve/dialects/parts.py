@@ -35,6 +35,11 @@ def text_of(content: Any, name: str, types: tuple[str, ...] = ("text",)) -> str:
     return "\n".join(texts)
 
 
+def check_no_calls(message: dict[str, Any], name: str, instead: str) -> None:
+    if calls := message.get("tool_calls"):
+        raise refuse(f"{name}.tool_calls", f"given as {instead} on this route", calls)
+
+
 class Turns:
     """Builds chat messages. Consecutive parts of one role make one message."""
 

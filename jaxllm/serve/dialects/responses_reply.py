@@ -15,10 +15,11 @@ _EVENTS = {Holds.REASONING: "reasoning_text", Holds.TEXT: "output_text", Holds.C
 
 
 class ResponsesReply(BlockReply):
-    """`settings` are the fields of the request that a response repeats."""
+    """`settings` are the fields of the request that a response repeats, and `names` those of namespaced tools."""
 
-    def __init__(self, answering: Answering, settings: dict[str, Any]) -> None:
+    def __init__(self, answering: Answering, settings: dict[str, Any], names: dict[str, dict[str, str]]) -> None:
         super().__init__()
+        self._names = names
         self._id, self._numbers = answering.request_id, itertools.count()
         self._head = {"id": f"resp_{self._id}", "object": "response", "created_at": int(time.time())}
         self._head |= {"model": answering.model, "store": False, "error": None, "incomplete_details": None, **settings}
@@ -48,11 +49,12 @@ class ResponsesReply(BlockReply):
     def add(self, piece: str) -> bytes:
         return self._text_event("delta", delta=piece)
 
-    def close(self) -> bytes:
+    def close(self, last: bool) -> bytes:
         block = self.blocks[-1]
-        whole = {"name": block.name, "arguments": block.text} if block.holds is Holds.CALL else {"text": block.text}
+        whole = {"name": self._name["name"], "arguments": block.text}
+        whole = whole if block.holds is Holds.CALL else {"text": block.text}
         events = self._text_event("done", **whole) + self._part_event("done")
-        self._items.append(item := self._item(self._status))
+        self._items.append(item := self._item(self._status if last else "completed"))
         return events + self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def end(self) -> bytes:
@@ -71,6 +73,10 @@ class ResponsesReply(BlockReply):
         return "incomplete" if self.last and self.last.finish_reason == "length" else "completed"
 
     @property
+    def _name(self) -> dict[str, str]:
+        return self._names.get(name := self.blocks[-1].name, {"name": name})
+
+    @property
     def _item_id(self) -> str:
         return f"{_PREFIXES[self.blocks[-1].holds]}_{self._id}_{len(self._items)}"
 
@@ -83,7 +89,7 @@ class ResponsesReply(BlockReply):
             return item | {
                 "type": "function_call",
                 "call_id": block.call_id,
-                "name": block.name,
+                **self._name,
                 "arguments": block.text,
             }
         own: dict[str, Any] = (

@@ -1,21 +1,27 @@
 """The body of OpenAI's /v1/responses. Nothing is stored, so each request brings its whole conversation."""
 
-from typing import Annotated, Any
+import json
+from functools import cached_property
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.request_json import json_copy
 from jaxllm.engine.intake import Ask
 from jaxllm.engine.sampling import Sampling
-from jaxllm.serve.body import EFFORTS, UNSUPPORTED, Effort, OpenAIOptions, thinks_at
+from jaxllm.serve.body import EFFORTS, SPELLINGS, Effort, OpenAIOptions, thinks_at
 from jaxllm.serve.dialects.dialect import Answering, AskingBody, Reply
-from jaxllm.serve.dialects.parts import Turns, objects, string, text_of
+from jaxllm.serve.dialects.openai_request import CHAT_ONLY
+from jaxllm.serve.dialects.parts import Turns, check_no_calls, objects, string, text_of
 from jaxllm.serve.dialects.responses_reply import ResponsesReply
+from jaxllm.serve.dialects.responses_tools import full_name, read_choice, read_functions
 from jaxllm.serve.fields import OBJECT, AnyObject, integer_field, not_supported, shown_as, without_nulls
 from jaxllm.serve.structures import Structure, from_format
-from jaxllm.text.tools import ToolCall, Tools, read_tools
+from jaxllm.text.tools import MAX_TOOLS_BYTES, ToolCall, Tools, read_tools
 
+_OWN = ("max_output_tokens", "reasoning")
 _STORED = ("previous_response_id", "conversation", "prompt")
 _TEXTS = ("input_text", "output_text", "text")
 _ROLES = ("user", "assistant", "system", "developer")
@@ -27,14 +33,16 @@ class Reasoning(BaseModel, frozen=True):
 
 class Text(BaseModel, frozen=True):
     format: AnyObject = Field(default_factory=dict)
+    type: None = Field(default=None, description="inside text.format")
 
 
 class ResponsesBody(OpenAIOptions, AskingBody):
     renamed = {"messages": "input", "template_kwargs": "chat_template_kwargs"}
-    unsupported = {name: values for name, values in UNSUPPORTED.items() if name != "max_output_tokens"} | {
-        **{"background": (False,), "top_logprobs": (0,), "echo": (False,), "n": (1,), "context_management": ([],)},
-        **dict.fromkeys(("max_tool_calls", "logprobs", "messages", "image"), ()),
+    unsupported = {name: values for name, values in CHAT_ONLY.items() if name not in _OWN} | {
+        **{"background": (False,), "context_management": ([],)},
+        **dict.fromkeys(("max_tool_calls", "messages", "image"), ()),
     }
+    spellings = (*SPELLINGS, "max_output_tokens", "instructions", "tool_choice", "stream")
 
     input: Annotated[Any, shown_as(str | list[dict])] = None
     instructions: str | None = Field(None, description="a string")
@@ -43,6 +51,8 @@ class ResponsesBody(OpenAIOptions, AskingBody):
     text: Annotated[Text, *OBJECT] = Text()
     metadata: AnyObject = Field(default_factory=dict)
     chat_template_kwargs: AnyObject = Field(default_factory=dict)
+
+    _repeated: dict[str, Any]
 
     @classmethod
     def respell(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -58,18 +68,25 @@ class ResponsesBody(OpenAIOptions, AskingBody):
         return Ask([self._messages()], sampling, self.with_thinking(self.chat_template_kwargs), self.offered())
 
     def reply(self, answering: Answering) -> Reply:
-        names = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-        settings = {name: getattr(self, name) for name in names} | {
-            "text": {"format": self.text.format or {"type": "text"}}
-        }
-        return ResponsesReply(
-            answering, settings | {"tools": self.tools or [], "tool_choice": self.tool_choice or "auto"}
-        )
+        return ResponsesReply(answering, self._repeated, self._functions[1])
 
     def offered(self) -> Tools | None:
-        """Here a function's fields lie beside the type."""
-        tools = [*map(_nested, self.tools)] if isinstance(self.tools, list) else self.tools
-        return read_tools(tools, _nested(self.tool_choice), self.parallel_tool_calls)
+        return read_tools(self._functions[0], read_choice(self.tool_choice), self.parallel_tool_calls)
+
+    @cached_property
+    def _functions(self) -> tuple[list[dict[str, Any]], dict[str, dict[str, str]]]:
+        return read_functions(self.tools)
+
+    @model_validator(mode="after")
+    def _keep_settings(self) -> Self:
+        """A stream repeats them three times, so they have a limit. They are not all checked, and may hold a NaN."""
+        names = "instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p"
+        loose = {"metadata": self.metadata, "tools": self.tools or [], "tool_choice": self.tool_choice or "auto"}
+        loose["text"] = {"format": self.text.format or {"type": "text"}}
+        loose = {name: json_copy(value, name, MAX_TOOLS_BYTES) for name, value in loose.items()}
+        finite = json.loads(json.dumps(loose), parse_constant=lambda name: None)
+        self._repeated = {name: getattr(self, name) for name in names} | finite
+        return self
 
     def structures(self) -> list[Structure]:
         return super().structures() + from_format(self.text.format, "text.format")
@@ -89,18 +106,12 @@ class ResponsesBody(OpenAIOptions, AskingBody):
         return turns.messages()
 
 
-def _nested(tool: Any) -> Any:
-    if not isinstance(tool, dict) or tool.get("type") != "function" or "function" in tool:
-        return tool
-    function = {key: tool[key] for key in ("name", "description", "parameters", "strict") if key in tool}
-    return {"type": "function", "function": function}
-
-
 def _add_item(turns: Turns, item: dict[str, Any], name: str) -> None:
     match item.get("type") or "message":
         case "message":
             if (role := item.get("role")) not in _ROLES:
                 raise refuse(f"{name}.role", f"one of {', '.join(_ROLES)}", role)
+            check_no_calls(item, name, "function_call items")
             text = text_of(item.get("content"), f"{name}.content", _TEXTS)
             turns.add("system" if role == "developer" else role, "content", text)
         case "reasoning":
@@ -108,7 +119,7 @@ def _add_item(turns: Turns, item: dict[str, Any], name: str) -> None:
             text = text_of(parts, f"{name}.content", ("reasoning_text", "summary_text"))
             turns.add("assistant", "reasoning_content", text)
         case "function_call":
-            call = ToolCall.of(*(string(item, key, name) for key in ("call_id", "name", "arguments")))
+            call = ToolCall.of(string(item, "call_id", name), full_name(item, name), string(item, "arguments", name))
             turns.add("assistant", "tool_calls", call)
         case "function_call_output":
             turns.add_result(string(item, "call_id", name), text_of(item.get("output"), f"{name}.output", _TEXTS))

@@ -18,6 +18,8 @@ class TokenizeBody(ChatBody):
         name: values for name, values in ChatBody.unsupported.items() if name not in ("prompt", "add_special_tokens")
     }
 
+    spellings = (*ChatBody.spellings, "add_special_tokens", "return_token_strs")
+
     prompt: str | None = Field(None, description="a string")
     messages: Conversation = Field(default_factory=list)
     add_special_tokens: Flag = True
@@ -50,5 +52,6 @@ class DetokenizeBody(Fields):
 
 class CountTokensBody(MessagesBody):
     def answer(self, intake: Intake) -> dict[str, Any]:
-        ask = self.ask()
-        return {"input_tokens": len(intake.tokenize(ask.prompts[0], False, ask.template_kwargs, ask.tools))}
+        with self.in_its_own_terms():
+            ask = self.ask()
+            return {"input_tokens": len(intake.tokenize(ask.prompts[0], False, ask.template_kwargs, ask.tools))}

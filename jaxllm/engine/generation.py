@@ -243,9 +243,12 @@ class Generation(Request):
         self.tokens.append(token)
         self.adjustments.generated(token)
         reason = "stop" if token in self.end_tokens else None
+        in_step = not (self._text and self._text.holding)  # the reader has had the text of all earlier tokens
         text = self._text.push(token) if self._text and not reason else ""
         if self._constraint and not reason:
             self._constraint.accept(token)
+            if self.reader and self._constraint.answering and in_step:
+                self.reader.leave_thought()
             reason = "stop" if self._constraint.complete else None
         if not reason and len(self.tokens) == self.max_length:
             reason = "length"

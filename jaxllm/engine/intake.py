@@ -35,6 +35,7 @@ TemplateKwargs = Mapping[str, Any] | None
 
 # Prose and code have 3 to 5 characters for a token. The limit is far above that, and bounds the work of tokenizing.
 MAX_CHARS_PER_TOKEN, MAX_CHARS_AT_LEAST = 16, 2**19
+MAX_GRAMMAR_SECONDS = 0.5  # for one token
 
 SCORING = Sampling(max_tokens=0, echo=True, logprobs=1)
 
@@ -106,6 +107,7 @@ class Intake:
         if chat and sampling.default_length:
             sampling = replace(sampling, max_tokens=None)
         structure = answer_grammar(sampling)
+        seconds = math.inf if self.seeds else MAX_GRAMMAR_SECONDS  # no clock may part the processes of a script
         ends = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._end_tokens(chat))}
         for number, prompt in enumerate(prompts):
             check_abandoned()
@@ -114,7 +116,7 @@ class Intake:
             wanted = self.max_context if sampling.max_tokens is None else len(ids) + sampling.max_tokens
             if self.tokenizer and sampling.echo:
                 echo = prompt if isinstance(prompt, str) else echo_of(self.tokenizer, ids)
-            shape = Shape(structure, rendered, ask.tools, self._compiler, vocab_size)
+            shape = Shape(structure, rendered, ask.tools, self._compiler, vocab_size, seconds)
             biases = shared if not rendered or rendered.banned is None else _banning(sampling, rendered.banned)
             for index in range(number * ask.n, (number + 1) * ask.n):
                 own = sampling.for_choice(index)

@@ -31,6 +31,7 @@ class Shape:
         tools: Tools | None,
         compiler: Callable[[str], Compiler],
         vocab_size: int,
+        token_seconds: float,
     ) -> None:
         self._thought, self._form = (chat.thought, chat.call_format) if chat else (None, None)
         self._tools, self._prompt = tools, chat.text if chat and self._form else ""
@@ -44,7 +45,7 @@ class Shape:
                 grammars = [calls] if self._shaped else [*grammars, calls]
 
         def track(grammar: Grammar) -> Callable[[], Track]:
-            return partial(Track, compiler(grammar.param).compile(grammar), grammar.param, vocab_size)
+            return partial(Track, compiler(grammar.param).compile(grammar), grammar.param, vocab_size, token_seconds)
 
         self._answers = list(map(track, grammars))
         self._thinks = track(thought_grammar(self._thought)) if grammars and self._thought else None

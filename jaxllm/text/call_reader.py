@@ -35,6 +35,7 @@ class CallReader:
         self, form: CallFormat, tools: Tools, new_id: Callable[[int], str], shaped: bool, only_first: bool
     ) -> None:
         self.count = 0  # of the calls so far
+        self.in_arguments = False  # of a shaped call
         self.finished = False  # it has the one call that is allowed
         self._form, self._names, self._parallel = form, tools.functions.keys(), tools.parallel
         self._new_id, self._shaped, self._only_first = new_id, shaped, only_first
@@ -103,7 +104,8 @@ class CallReader:
         while (yield from self._takes(lead + form.before_name)) and (name := (yield from self._name())):
             if not (yield from self._takes(form.after_name)):
                 return
-            yield from self._object(self._begin(name))
+            self.in_arguments = True
+            self.in_arguments = not _is_object((yield from self._object(self._begin(name))))
             lead = form.tail + form.separator
 
     def _json_calls(self, bare: bool) -> Parse[list[Call] | None]:
@@ -148,10 +150,9 @@ class CallReader:
                 arguments = "{}"
             if arguments.startswith('"'):  # as OpenAI's API has them
                 arguments = msgspec.json.decode(arguments)
-            msgspec.json.decode(arguments, type=dict)
         except (KeyError, msgspec.DecodeError, RecursionError):
             return None
-        return (name, arguments) if name in self._names else None
+        return (name, arguments) if name in self._names and _is_object(arguments) else None
 
     def _named_call(self) -> Parse[list[Call] | None]:
         name = yield from self._name()
@@ -214,6 +215,14 @@ class CallReader:
         while self._at == len(self._held) and not self._ended:
             yield
         return self._at < len(self._held)
+
+
+def _is_object(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
 
 
 def _ends_in_code(text: str) -> bool:

@@ -23,12 +23,18 @@ class ReplyReader:
 
     @property
     def called(self) -> bool:
-        return bool(self._calls and self._calls.count)
+        """Whether there are calls, and the last is whole."""
+        return bool(self._calls and self._calls.count and not self._calls.in_arguments)
 
     @property
     def finished(self) -> bool:
         """Whether nothing more that the model writes would be used."""
         return bool(self._calls and self._calls.finished)
+
+    def leave_thought(self) -> None:
+        """For a grammar, which knows where the answer begins."""
+        if self._thoughts:
+            self._thoughts.leave()
 
     def push(self, text: str, final: bool) -> Parts:
         reasoning, text = self._thoughts.push(text, final) if self._thoughts else ("", text)

@@ -51,6 +51,10 @@ class TextStream:
         self._utf8 = Utf8Decoder("replace")
         self._utf8.decode(self._speller.unfinished)
 
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
     def push(self, token_id: int) -> str:
         """The new text that is safe to emit."""
         if self.stopped:

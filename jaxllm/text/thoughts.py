@@ -54,6 +54,11 @@ class ThoughtReader:
         answer, self._held = self._trimmed(), ""
         return reasoning.rstrip("\n"), answer
 
+    def leave(self) -> None:
+        """What comes next is the answer to the letter, even if it starts with a line break or a marker."""
+        if self._place is not _Place.THOUGHT:
+            self._place, self._after_marker = _Place.ANSWER, False
+
     def _enter(self, place: _Place, rest: str) -> None:
         self._place, self._held, self._after_marker = place, rest, True
 

@@ -6,6 +6,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import combinations, product
 from types import SimpleNamespace
 
 import jsonschema
@@ -14,6 +15,7 @@ import tokenizers
 
 from jaxllm import InvalidArgument, Sampling
 from jaxllm.engine.constraints import compiler
+from jaxllm.engine.constraints.grammars import answer_grammar
 from jaxllm.engine.intake import Ask, Intake
 from jaxllm.engine.outputs import join_chunks
 from jaxllm.engine.step import Limits
@@ -235,6 +237,7 @@ BAD = [
     ("json_schema", {"$ref": "#/$defs/absent"}, "absent' does not exist"),
     ("json_schema", {"$ref": "#"}, "no token can continue it"),
     ("json_schema", {"enum": [1, {"id": 2**53 + 1}]}, "9007199254740993 is past 2"),
+    ("json_schema", {"type": "object", "minProperties": 2}, "a key that is repeated"),
     ("json_schema", REFERENCES, "references go too deep"),
     ("grammar", RULES, "references go too deep"),
     ("grammar", "start: absent", 'unknown name: "absent"'),
@@ -266,6 +269,47 @@ def test_a_grammar_that_meets_a_limit_under_way_fails_alone(intake, misses):
     drain(engine)
     assert isinstance(error := bad.results[-1], InvalidArgument) and "cannot use regex: lexer error" in str(error)
     assert re.fullmatch("[xy]{30}", join_chunks(good.results).text) and engine.load().kv_tokens_used == 0
+
+
+@pytest.mark.parametrize(
+    ("grammar", "seconds", "reason"),
+    [('start: "a" <[403]> "b"', 1e9, "the token 403, which the model lacks"), ("start: /a+/", -1, "one token took")],
+)
+def test_a_grammar_that_would_hurt_others_fails_alone(intake, monkeypatch, grammar, seconds, reason):
+    good = ask(engine := engine_of(intake), [5], regex="[xy]{30}")
+    monkeypatch.setattr("jaxllm.engine.intake.MAX_GRAMMAR_SECONDS", seconds)
+    bad = ask(engine, [5], grammar=grammar)
+    drain(engine)
+    assert isinstance(error := bad.results[-1], InvalidArgument) and reason in str(error)
+    assert re.fullmatch("[xy]{30}", join_chunks(good.results).text)
+
+
+def test_min_tokens_holds_back_a_stop_token_that_the_grammar_allows(intake):
+    options = {"regex": "[a.]+", "stop_token_ids": intake.tokenizer.encode("."), "likes": ["."]}
+    assert min(len(one.text) for one in answers(intake, n=16, min_tokens=10, **options)) == 10
+
+
+def test_no_range_allows_a_number_outside_it(intake):
+    edges = [-1.5, -1, -0.5, 0, 0.001, 1, 1.5, 2]
+    texts = [*map(str, edges), "-0", "0.0", "-0.0", "1.0", "-1.00", "0.0005", "0.25", "-0.75", "1.25"]
+    for (low, high), *keys in product(
+        combinations(edges, 2), ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+    ):
+        schema = {"type": "number", **dict(zip(keys, (low, high), strict=True))}
+        grammar = replace(answer_grammar(Sampling(json_schema=schema)), needs_trial=False)
+        compiled = intake.compiler.compile(grammar)
+        for text in texts:
+            matcher, tokens = compiled.deep_copy(), intake.tokenizer.encode(text)
+            allowed = matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+            assert fits(schema)(text) if allowed else not low < float(text) < high or float(text) % 1 == 0, (
+                schema,
+                text,
+            )
+
+
+def test_a_property_may_have_a_keywords_name(intake):
+    schema = {"properties": {"enum": {"type": "integer", "maximum": 2**63 - 1}}, "required": ["enum"], "type": "object"}
+    assert all(fits(schema)(one.text) for one in answers(intake, json_schema=schema | {"additionalProperties": False}))
 
 
 def test_bounds_that_a_float_cannot_hold(intake):
@@ -326,6 +370,12 @@ def test_with_strict_tools_an_answer_is_text_or_ends_in_valid_calls(tmp_path, fo
     assert any(one.text and one.tool_calls for one in found) and not any(opener in one.text for one in found)
 
 
+def test_a_call_that_a_stop_cuts_short_is_not_reported_as_made(tmp_path):
+    intake = chatting(tmp_path, FORMATS["hermes"] + tiny.TEMPLATE, MARKERS[2:])
+    (found,) = answers(intake, USER, 1, tools_of("add"), stop='"pets"')
+    assert found.finish_reason == "stop" and found.tool_calls[0].arguments.endswith(", ")
+
+
 def test_with_tools_and_a_schema_an_answer_follows_either(tmp_path):
     intake = chatting(tmp_path, FORMATS["hermes"] + tiny.TEMPLATE, MARKERS[2:])
     found = answers(intake, USER, 16, tools_of("auto", strict=True), json_schema=PERSON)
@@ -357,3 +407,10 @@ def test_a_grammar_begins_after_the_reasoning(tmp_path, begun, special):
     if special:
         found = answers(intake, USER, tools=tools_of("add"), **options)
         assert names_called(found) == [["add"]] * 24 and any(one.reasoning for one in found)
+
+
+@pytest.mark.parametrize("choice", [" <think>a", "\n\n\na", "<this"])
+def test_an_answer_that_begins_as_a_thought_does_or_ends_is_kept_whole(tmp_path, choice):
+    intake = chatting(tmp_path, FORMATS["hermes"] + tiny.TEMPLATE)
+    found = answers(intake, USER, 16, choices=[choice], likes=["<think>", "</think>", "\n"])
+    assert {one.text for one in found} == {choice} and {bool(one.reasoning) for one in found} == {False, True}

@@ -8,6 +8,7 @@ import httpx
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.responses import Response, ResponseStreamEvent
 
 import jaxllm
@@ -63,7 +64,7 @@ def rpc(parrot):
 def chat(api, stream, **request):
     if not stream:
         return api.chat.completions.create(model="tiny", **request)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in api.chat.completions.create(
         model="tiny", stream=True, stream_options={"include_usage": True}, **request
     ):

@@ -1,15 +1,19 @@
 """One request's place in its grammars. It follows from the answer's tokens alone, and no runner holds any of it."""
 
 import copy
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher
 
 from jaxllm.engine.constraints.compiler import unusable
 from jaxllm.engine.step import mask_words
+
+T = TypeVar("T")
 
 
 def allows(mask: np.ndarray, token: int) -> bool:
@@ -24,11 +28,11 @@ def mask_of(tokens: Sequence[int], vocab_size: int) -> np.ndarray:
 
 
 class Track:
-    """The place in one grammar."""
+    """The place in one grammar. It fails if one token takes over `max_seconds` of the processor, as others wait."""
 
-    def __init__(self, compiled: LLMatcher, param: str, vocab_size: int) -> None:
+    def __init__(self, compiled: LLMatcher, param: str, vocab_size: int, max_seconds: float) -> None:
         self._source, self._own = compiled, None  # a request that waits holds no copy
-        self._param, self._vocab_size = param, vocab_size
+        self._param, self._vocab_size, self._max_seconds = param, vocab_size, max_seconds
         self._forced: deque[int] | None = None
         self._mask: np.ndarray | None = None
 
@@ -41,14 +45,18 @@ class Track:
     def forced(self) -> int | None:
         """The next token, if there is no choice."""
         if self._forced is None:
-            self._forced = deque(() if self.matcher.is_stopped() else self.matcher.compute_ff_tokens())
+            tokens = () if self.matcher.is_stopped() else self._timed(self.matcher.compute_ff_tokens)
+            if max(tokens, default=0) >= self._vocab_size:
+                raise unusable(self._param, f"it has the token {max(tokens)}, which the model lacks")
+            self._forced = deque(tokens)
         return self._forced[0] if self._forced else None
 
     def mask(self) -> np.ndarray:
         if self._mask is None and (token := self.forced()) is not None:
             self._mask = mask_of([token], self._vocab_size)
         elif self._mask is None:
-            words = np.frombuffer(self.matcher.compute_bitmask(), np.int32)[: mask_words(self._vocab_size)].copy()
+            words = np.frombuffer(self._timed(self.matcher.compute_bitmask), np.int32)
+            words = words[: mask_words(self._vocab_size)].copy()
             self._check()
             if spare := self._vocab_size % 32:  # llguidance's own end token is there
                 words[-1] &= (1 << spare) - 1
@@ -67,6 +75,12 @@ class Track:
         twin._source, twin._own, twin._forced = self.matcher, None, copy.copy(self._forced)
         return twin
 
+    def _timed(self, work: Callable[[], T]) -> T:
+        start, result = time.thread_time(), work()
+        if time.thread_time() - start > self._max_seconds:
+            raise unusable(self._param, f"one token took over {self._max_seconds:g} s; simplify it")
+        return result
+
     def _check(self) -> None:
         if self.matcher.is_error():
             raise unusable(self._param, self.matcher.get_error())
@@ -80,6 +94,7 @@ class Constraint:
 
     def __init__(self, answers: list[Track], thought: Track | None = None, must_think: bool = False) -> None:
         self._answers, self._thought, self._thinking = answers, thought, must_think
+        self.answering = False  # the answer has taken a token, so any thought is behind it
         self._alike: list[Track] | None = None  # within the thought's opener: the answers that begin the same way
 
     @property
@@ -109,7 +124,7 @@ class Constraint:
             self._alike = None if self._thinking else [track.fork() for track in takers if track is not thought]
             self._thought, takers = None if thought.matcher.is_stopped() else thought, self._alike or []
         else:
-            self._thought, self._alike, self._answers = None, None, takers
+            self._thought, self._alike, self._answers, self.answering = None, None, takers, True
         for track in takers:
             track.accept(token)
 

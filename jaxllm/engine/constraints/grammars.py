@@ -1,15 +1,13 @@
 """Writes, in llguidance's terms, the grammars of a request's answer, its tool calls and its reasoning."""
 
 import json
-import math
 import re
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from llguidance import regex_to_lark
 
-from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.constraints.schemas import made_safe
 from jaxllm.engine.sampling import Sampling
 from jaxllm.text.call_formats import CallFormat
 from jaxllm.text.thoughts import Thought
@@ -19,7 +17,6 @@ from jaxllm.text.tools import Tools
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANYTHING = "/(?s:.*)/"
 _LONG_REGEX = 4096  # characters; parsing one takes up to a kilobyte for each
-_EXACT = 2**53  # llguidance reads a schema's numbers as floats, which hold every integer up to this
 
 
 @dataclass(frozen=True)
@@ -71,27 +68,9 @@ def thought_grammar(thought: Thought) -> Grammar:
 
 
 def _json(schema: Any, param: str) -> str:
-    schema = json.loads(json.dumps(schema), object_hook=partial(_without_rounding, param))
+    schema = made_safe(schema, param)
     own = schema.get("x-guidance")
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | (own if isinstance(own, dict) else {})})
-
-
-def _without_rounding(param: str, schema: dict[str, Any]) -> dict[str, Any]:
-    """No large integer may round to one that the schema forbids. A bound moves inwards, and a constant is refused."""
-    for key, inwards in ("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1):
-        if isinstance(bound := schema.get(key), int) and _EXACT <= abs(bound) <= 2**64:
-            schema[key] = int(math.nextafter(bound, inwards * math.inf))
-    for key in schema.keys() & {"const", "enum"}:
-        if (number := _large_integer(schema[key])) is not None:
-            problem = f"its constant {number} is past 2**53, and would be rounded; make it a string"
-            raise InvalidArgument(f"cannot use {param}: {problem}", param=param)
-    return schema
-
-
-def _large_integer(value: Any) -> int | None:
-    if isinstance(value, dict | list):
-        return next(filter(None, map(_large_integer, value.values() if isinstance(value, dict) else value)), None)
-    return value if isinstance(value, int) and abs(value) > _EXACT else None
 
 
 def _literal(text: str) -> str:

@@ -43,7 +43,9 @@ class Masks:
         if constraint is None:
             return ~self._ends if early else None
         mask = constraint.mask()
-        if constraint.accepting and not (early and mask.any()):
+        if early and (going_on := mask & ~self._ends).any():  # a stop token may be text of the grammar
+            return going_on
+        if constraint.accepting:
             mask = mask | self._ends
         if not mask.any():
             raise InvalidArgument("no token can continue this answer, and none may end it; leave out ignore_eos")

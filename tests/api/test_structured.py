@@ -60,9 +60,8 @@ def test_an_answer_that_ends_by_itself_fits_a_generated_schema(llm, seed):
     parts = [random_schema(rng, depth) for depth in (0, 1, 2)]
     schema = {"type": "array", "prefixItems": parts, "items": False, "minItems": 3, "$defs": {"tree": tree}}
     validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
-    found = llm.generate(["Hello"] * 12, **hot(llm, json_schema=schema))
-    ended = [one.text for one in found if one.finish_reason == "stop"]
-    assert ended
+    rounds = (llm.generate(["Hello"] * 12, **hot(llm, json_schema=schema, seed=12 * turn)) for turn in range(9))
+    ended = next(filter(None, ([one.text for one in found if one.finish_reason == "stop"] for found in rounds)))
     for text in ended:
         validator.validate(json.loads(text))
 

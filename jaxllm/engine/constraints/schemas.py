@@ -11,6 +11,12 @@ _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 # Each side's two keywords, and the way inwards from it.
 _LOW, _HIGH = ("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1)
 
+# llguidance's formats allow the year 0, a 29th of February in any year, and a 60th second. Parsers refuse those.
+_BY_4 = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
+_DATE = f"({_YEAR}-(0[^2]-..|1.-..|02-[01].|02-2[0-8])|(..{_BY_4}|{_BY_4}00)-02-29)"
+_FORMATS = {"date": f"^{_DATE}", "date-time": f"^{_DATE}.{{7}}[0-5]", "time": "^.{6}[0-5]"}
+
 
 def made_safe(schema: Any, param: str) -> Any:
     """A copy. `param` is the field that it came from."""
@@ -24,6 +30,8 @@ def made_safe(schema: Any, param: str) -> Any:
             schema[key] = {name: made_safe(one, param) for name, one in schema[key].items()}
     if problem := _problem(schema):
         raise InvalidArgument(f"cannot use {param}: {problem}", param=param)
+    if isinstance(format := schema.get("format"), str) and format in _FORMATS:
+        schema.setdefault("pattern", _FORMATS[format])
     for side, other in (_LOW, _HIGH), (_HIGH, _LOW):
         _move_inwards(schema, *side, others=other[:2])
     return schema

@@ -26,7 +26,7 @@ class Embedding(Request):
         super().__init__(Kind(0, intake.config.num_hidden_layers, Output.FINAL))
         self._pooling = intake.default_pooling() if pooling is None else one_of(*POOLINGS)("pooling", pooling)
         self._normalize = boolean("normalize", normalize)
-        self.tokens = intake.prompt_ids(intake.tokenize(prompt) if is_chat(prompt) else prompt, name)
+        self.tokens = intake.chat_ids(prompt) if is_chat(prompt) else intake.prompt_ids(prompt, name)
 
     def schedulable(self, runs_ahead: bool) -> int:
         return len(self.tokens)

@@ -146,6 +146,10 @@ class Intake:
         self.check_length(len(ids), name)
         return ids
 
+    def chat_ids(self, messages: Messages) -> list[int]:
+        """With the same checks."""
+        return self.prompt_ids(self._render(messages, None, None).text, "messages")
+
     def check_length(self, length: int, name: str) -> None:
         if not length:
             raise InvalidArgument(f"{name} is empty; give at least one token", param=name)

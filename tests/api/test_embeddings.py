@@ -58,6 +58,11 @@ def test_a_converted_model_pools_as_it_was_trained_to(tmp_path, config):
         close(llm.embeddings(PROMPTS[1:2]), right)
 
 
+def test_a_conversation_that_cannot_fit_is_refused_before_it_is_tokenized(llm):
+    with pytest.raises(InvalidArgument, match="characters, at least"):
+        llm.embeddings([[{"role": "user", "content": "a" * 10**6}]])
+
+
 def test_a_pooling_that_we_lack_is_refused(tmp_path):
     (file := tmp_path / "config.json").write_text('{"pooling_mode_cls_token": true}')
     with pytest.raises(InvalidArgument, match="the pooling is 'cls_token'"):

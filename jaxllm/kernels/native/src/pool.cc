@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 
 // A decode step's kernels come microseconds apart, and waking a thread takes tens of them.
 constexpr auto kSpin = 20us;
-constexpr auto kWorkerPatience = 1000us;
+constexpr auto kWorkerPatience = 4000us;  // outlasts the pause between steps that cannot run ahead
 constexpr auto kCallerPatience = 200us;
 
 // A place to wait for a condition: spin, then offer the core to others, then sleep.

@@ -36,7 +36,7 @@ sys.stdin.read()
     ("fault", "mesh", "reason"),
     [
         ("dies", "3x1", "it ended"),
-        ("freezes", "1x3", "it sent no heartbeat"),
+        pytest.param("freezes", "1x3", "it sent no heartbeat", marks=pytest.mark.slow),
         ("is cut off", "1x3", "it sent no heartbeat"),
     ],
 )

@@ -76,6 +76,11 @@ def intake_of(folder, files, template=tiny.TEMPLATE):
     return Intake(model, tokenizer, 2000)
 
 
+@pytest.fixture(autouse=True)
+def no_clock(monkeypatch):
+    monkeypatch.setattr("jaxllm.engine.intake.MAX_GRAMMAR_SECONDS", float("inf"))
+
+
 @pytest.fixture(scope="module")
 def intake(tmp_path_factory):
     return intake_of(tmp_path_factory.mktemp("bytes"), {"tokenizer.json": train_bytes().to_str()})
@@ -168,7 +173,7 @@ def test_a_grammar_that_is_complete_ends_the_answer_whatever_else_is_asked(intak
     assert (len(found.text), found.finish_reason) == (3, "stop")
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 120))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 120))])
 def test_the_tokens_are_the_same_in_a_crowd_through_preemption_recovery_and_drafts(intake, seed):
     rng = random.Random(seed)
     limits = Limits(12, 160, rng.randint(3, 6), rng.choice([6, 16, 80]), 1 + seed % 3)

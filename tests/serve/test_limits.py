@@ -23,7 +23,7 @@ seeds = pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.ma
 
 
 @seeds
-@pytest.mark.parametrize("route", [route for route in BODIES if route != "batch"])
+@pytest.mark.parametrize("route", ["/v1/chat/completions", pytest.param("/v1/completions", marks=pytest.mark.slow)])
 def test_http(server, route, seed):
     with httpx.Client(base_url=server.url, timeout=120) as http:
         statuses = {

@@ -34,6 +34,17 @@ class Batch:
     page_tables: jax.Array  # [sequences, pages]: position p is slot p % page_size of page number p // page_size
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer turns the scaled products of queries and keys into weights."""
+
+    slopes: jax.Array  # float32 [heads]: ALiBi adds slope * (key position - query position); 0 without
+    window: jax.Array  # int32: how many tokens a token sees, itself included; 0 is all
+    sinks: jax.Array | None = None  # float32 [heads]: one more score in each softmax, whose value is zero
+    cap: float = field(default=0.0, metadata={"static": True})  # a product first becomes cap * tanh(product / cap)
+
+
 class Kernels(Protocol):
     """Kernels are traced inside `shard_map`, `cond` and `fori_loop`, and may run on several devices at once.
 
@@ -78,9 +89,8 @@ class Kernels(Protocol):
         cache: jax.Array,
         layer: jax.Array,
         batch: Batch,
-        rotation: jax.Array | None,  # float32 [tokens, 2, head_dim / 2]: cos and sin, for the halves of a head
-        slopes: jax.Array,  # float32 [heads]: ALiBi adds slope * (key position - query position); 0 without
-        window: jax.Array,  # int32: how many tokens a token sees, itself included; 0 is all
+        rotation: jax.Array | None,  # float32 [tokens, 2, n]: cos and sin, for the halves of a head's first 2 n values
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
         """Rotate q and k, store the live k and v in place, and attend causally, scaled by head_dim ** -0.5.
 

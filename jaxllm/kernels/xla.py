@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxllm.kernels.blocks import GROUP, zero_point
 from jaxllm.kernels.formats import INT4, INT8, Format, Layout
-from jaxllm.kernels.interface import Batch, Matrix
+from jaxllm.kernels.interface import Batch, Matrix, Scoring
 
 KEY_BLOCK = 256  # keys scored in one turn of attention's loop
 QUERY_TILE = 64  # queries that share one gather of keys
@@ -80,17 +80,14 @@ class XlaKernels:
         layer: jax.Array,
         batch: Batch,
         rotation: jax.Array | None,
-        slopes: jax.Array,
-        window: jax.Array,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
         cache = _store(cache, layer, batch, jnp.concatenate([k, v], axis=2))
-        return self.attend(q, cache, layer, batch, slopes, window), cache
+        return self.attend(q, cache, layer, batch, scoring), cache
 
-    def attend(
-        self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, slopes: jax.Array, window: jax.Array
-    ) -> jax.Array:
+    def attend(self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, scoring: Scoring) -> jax.Array:
         """The part of `attention` that reads the cache.
 
         A step's sequences differ in length, and XLA needs fixed shapes. So each sequence's queries are cut into tiles
@@ -107,7 +104,7 @@ class XlaKernels:
                 live = jnp.arange(size) < count[:, None]
                 tokens = jnp.where(live, first[:, None] + jnp.arange(size), len(q))  # past the end, so it is dropped
                 positions = jnp.where(live, batch.positions[tokens], -1)
-                found = _attend(q[tokens], positions, cache, layer, batch.page_tables[sequences], slopes, window)
+                found = _attend(q[tokens], positions, cache, layer, batch.page_tables[sequences], scoring)
                 return out.at[tokens].set(found.astype(q.dtype), mode="drop")
 
             tile_count = -(lengths // -size).sum()
@@ -162,8 +159,12 @@ def cached_floats(values: jax.Array, dtype: Any) -> jax.Array:
 
 def rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
     cos, sin = rotation[:, None, 0], rotation[:, None, 1]
-    low, high = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(x.dtype)
+    low, high, rest = jnp.split(x.astype(jnp.float32), [cos.shape[2], 2 * cos.shape[2]], axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1).astype(x.dtype)
+
+
+def capped(scores: jax.Array, cap: float) -> jax.Array:
+    return cap * jnp.tanh(scores / cap) if cap else scores
 
 
 def _store(cache: jax.Array, layer: jax.Array, batch: Batch, kv: jax.Array) -> jax.Array:
@@ -208,14 +209,13 @@ def _attend(
     cache: jax.Array,
     layer: jax.Array,
     pages: jax.Array,  # [tiles, max pages]
-    slopes: jax.Array,
-    window: jax.Array,
+    scoring: Scoring,
 ) -> jax.Array:
     """A running softmax over blocks of keys, as far as any of the queries sees."""
     (kv_heads, page_size), head_dim = cache.shape[2:4], q.shape[-1]
     grouped = q.reshape(*positions.shape, kv_heads, -1, head_dim)
     block_pages = min(max(KEY_BLOCK // page_size, 1), pages.shape[1])
-    block = block_pages * page_size
+    block, slopes, window = block_pages * page_size, scoring.slopes, scoring.window
 
     def fold(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         peak, total, out = state
@@ -225,7 +225,7 @@ def _attend(
         distance = (positions[..., None] - keys)[:, :, None, None]
         seen = (distance >= 0) & ((window == 0) | (distance < window))
         v = jnp.where(seen.any(axis=(1, 2, 3))[:, None, :, None], v, 0)  # a stale NaN would survive a weight of 0
-        scores = einsum("tqhgd,thkd->tqhgk", grouped, k) * head_dim**-0.5
+        scores = capped(einsum("tqhgd,thkd->tqhgk", grouped, k) * head_dim**-0.5, scoring.cap)
         scores = jnp.where(seen, scores - slopes.reshape(kv_heads, -1, 1) * distance, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -234,6 +234,8 @@ def _attend(
 
     zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     start = (zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros(grouped.shape, jnp.float32))
+    if scoring.sinks is not None:
+        start = zeros + scoring.sinks.reshape(kv_heads, -1, 1), zeros + 1, start[2]
     oldest = jnp.where(positions < 0, positions.max(), positions).min() - window + 1
     first = jnp.where(window == 0, 0, jnp.maximum(oldest, 0)) // block
     _, total, out = lax.fori_loop(first, positions.max() // block + 1, fold, start)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import MeshShape
 from jaxllm.kernels.blocks import GROUP
-from jaxllm.mesh.rules import RULES
+from jaxllm.mesh.rules import Chosen, Rules, rules_for
 
 ALIGNMENT = GROUP  # ranges of the MLP and the vocabulary never cut a group of quantized weights
 
@@ -48,6 +48,7 @@ class ShardPlan:
     shape: MeshShape
     layers: tuple[range, ...]  # of each stage
     splits: Mapping[str, Split]  # by logical axis
+    rules: Rules
 
     @property
     def slots(self) -> int:
@@ -55,7 +56,9 @@ class ShardPlan:
         return max(map(len, self.layers))
 
 
-def plan_shards(model: Dimensions, shape: MeshShape, stage_layers: Sequence[int] | None = None) -> ShardPlan:
+def plan_shards(
+    model: Dimensions, shape: MeshShape, stage_layers: Sequence[int] | None = None, chosen: Chosen = None
+) -> ShardPlan:
     layers, devices = model.layers, shape.tensor
     if shape.stages > layers:
         raise InvalidArgument(
@@ -67,12 +70,13 @@ def plan_shards(model: Dimensions, shape: MeshShape, stage_layers: Sequence[int]
             f"stage_layers must have one count for each of the {shape.stages} stages of mesh {shape} and add up to "
             f"the model's {layers} layers, got {','.join(map(str, counts))}"
         )
+    rules = rules_for(model.sizes.get("experts", 0), devices, chosen)
     splits = {
-        axis: _split_evenly(size, devices) if RULES.get(axis) else Split(size, (range(size),) * devices, size)
+        axis: _split_evenly(size, devices, axis) if rules.get(axis) else Split(size, (range(size),) * devices, size)
         for axis, size in model.sizes.items()
     }
-    splits["heads"], splits["kv_heads"] = _split_heads(model.sizes, devices)
-    return ShardPlan(shape, tuple(range(*ends) for ends in pairwise([0, *accumulate(counts)])), splits)
+    splits |= _split_heads(model.sizes, devices)
+    return ShardPlan(shape, tuple(range(*ends) for ends in pairwise([0, *accumulate(counts)])), splits, rules)
 
 
 def balance_layers(model: Dimensions, speeds: Sequence[float]) -> list[int]:
@@ -88,12 +92,15 @@ def _round_up(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _split_evenly(size: int, devices: int) -> Split:
+def _split_evenly(size: int, devices: int, axis: str) -> Split:
+    if axis == "experts":  # no device has two more than another
+        edges = [-(-size * device // devices) for device in range(devices + 1)]
+        return Split(size, tuple(range(*ends) for ends in pairwise(edges)), edges[1])
     width = min(_round_up(-(-size // devices)), size)
     return Split(size, tuple(range(min(d * width, size), min((d + 1) * width, size)) for d in range(devices)), width)
 
 
-def _split_heads(sizes: Mapping[str, int], devices: int) -> tuple[Split, Split]:
+def _split_heads(sizes: Mapping[str, int], devices: int) -> dict[str, Split]:
     """Query heads, and the KV heads that they need. Every local KV head serves equally many query heads."""
     dim = sizes["head_dim"]
     heads, kv_heads = sizes["heads"] // dim, sizes["kv_heads"] // dim
@@ -109,7 +116,11 @@ def _split_heads(sizes: Mapping[str, int], devices: int) -> tuple[Split, Split]:
         kv = [range(head, head + 1) for head, _ in pieces] + idle
         queries = [range(h * group + first, h * group + min(first + share, group)) for h, first in pieces] + idle
 
-    def in_rows(total: int, ranges: list[range]) -> Split:
+    def in_rows(total: int, ranges: list[range], dim: int = dim) -> Split:
         return Split(total * dim, tuple(range(r.start * dim, r.stop * dim) for r in ranges), len(ranges[0]) * dim)
 
-    return in_rows(heads, queries), in_rows(kv_heads, kv)
+    return {
+        "heads": in_rows(heads, queries),
+        "head_count": in_rows(heads, queries, 1),
+        "kv_heads": in_rows(kv_heads, kv),
+    }

@@ -1,5 +1,6 @@
 """The one table of partition rules. Every PartitionSpec, and the shard plan, derive from it."""
 
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from jaxllm.base.mesh_shape import STAGE, TENSOR
@@ -7,13 +8,20 @@ from jaxllm.base.mesh_shape import STAGE, TENSOR
 if TYPE_CHECKING:
     from jax.sharding import PartitionSpec
 
+Rules = Mapping[str, str | None]
+Chosen = Iterable[tuple[str, str | None]] | None  # a user's own rules, as `Options.partition_rules` has them
+Axis = str | tuple[str, ...]  # of an array: one logical axis, or several that are flattened into it
+
 # Logical axis -> the mesh axis that divides it. An axis that is not listed is whole on every device.
-RULES: dict[str, str | None] = {
+RULES: Rules = {
     "layers": STAGE,
     "ends": STAGE,  # what the first stage holds before the layers, and the last stage after them
     "heads": TENSOR,
+    "head_count": TENSOR,  # the same heads, with one entry for each
     "kv_heads": TENSOR,
     "mlp": TENSOR,
+    "experts": TENSOR,  # `rules_for` settles this and the next
+    "expert_mlp": None,
     "vocab": TENSOR,
     "hidden": None,
     "embedding": None,
@@ -23,7 +31,23 @@ RULES: dict[str, str | None] = {
 }
 
 
-def partition_spec(*axes: str) -> "PartitionSpec":
+def rules_for(experts: int, devices: int, chosen: Chosen = None) -> Rules:
+    """The table for a stage of `devices`, with the user's rules over it.
+
+    Devices hold whole experts, or else a slice of each. A rule for one of those two axes settles the other. With none,
+    experts stay whole if the devices can have equally many, since whole ones are all that a host then downloads.
+    """
+    given = dict(chosen or ())
+    whole = bool(given["experts"]) if "experts" in given else not given.get("expert_mlp", experts % devices)
+    return {**RULES, "experts": TENSOR if whole else None, "expert_mlp": None if whole else TENSOR, **given}
+
+
+def mesh_axes(axis: Axis, rules: Rules = RULES) -> tuple[str, ...]:
+    """Those that divide an array's axis."""
+    return tuple(filter(None, map(rules.get, (axis,) if isinstance(axis, str) else axis)))
+
+
+def partition_spec(*axes: Axis, rules: Rules = RULES) -> "PartitionSpec":
     from jax.sharding import PartitionSpec  # planning reads the table without JAX
 
-    return PartitionSpec(*(RULES.get(axis) for axis in axes))
+    return PartitionSpec(*(mesh_axes(axis, rules) or None for axis in axes))

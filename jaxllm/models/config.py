@@ -7,8 +7,11 @@ from dataclasses import dataclass
 class Rope:
     """Rotary embeddings with any scaling already applied."""
 
-    frequencies: tuple[float, ...]  # head_dim / 2 float32 values: radians per position
+    frequencies: tuple[float, ...]  # float32 radians per position. Each turns a pair of a head's first dimensions
     magnitude: float = 1.0  # multiplies cos and sin
+    # LongRoPE: a sequence of more than `short_length` tokens has other frequencies, from its first token on.
+    long_frequencies: tuple[float, ...] = ()
+    short_length: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +36,9 @@ class ModelConfig:
     # What `attend` does.
     windows: tuple[int, ...] = ()  # for each layer, how many tokens a token sees, itself included; by default 0: all
     rope: Rope | None = None
+    layer_ropes: tuple[Rope | None, ...] = ()  # for each layer, if they do not all have `rope`
     alibi: bool = False
+    score_cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is none
 
     # Only the architecture's own code reads the rest.
     norm_eps: float = 1e-5

@@ -1,8 +1,8 @@
 """What an architecture provides: its config reading, its parameters with their checkpoint names, and its maths."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Protocol, Self
 
 import jax
 from flax import nnx
@@ -14,9 +14,14 @@ from jaxllm.models.declarations import Declaration
 from jaxllm.models.layers import Vocabulary
 from jaxllm.models.shard import Shard
 
-# Causal attention over the sequence so far, scaled by head_dim ** -0.5, with the config's RoPE, ALiBi and window.
-# q [tokens, heads, head_dim], k and v [tokens, kv_heads, head_dim] -> [tokens, heads * head_dim]
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+class Attend(Protocol):
+    def __call__(self, q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
+        """Causal attention over the sequence so far, scaled by head_dim ** -0.5, as the config describes it.
+
+        q [tokens, heads, head_dim], k and v [tokens, kv_heads, head_dim] -> [tokens, heads * head_dim]. `sinks` has one
+        more score for each head's softmax, whose value is zero.
+        """
 
 
 class Decoder(nnx.Module):
@@ -63,6 +68,7 @@ class Decoder(nnx.Module):
             "hidden": config.hidden_size,
             "heads": config.num_attention_heads * config.head_dim,
             "kv_heads": config.num_key_value_heads * config.head_dim,
+            "head_count": config.num_attention_heads,
             "head_dim": config.head_dim,
             "mlp": config.intermediate_size,
         }

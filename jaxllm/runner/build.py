@@ -82,7 +82,8 @@ def build_runner(
 def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -> Loaded:
     """The hosts settle on kernels and formats first, so a difference shows before any of them reads a weight."""
     model, platform = tensors.model, mesh.devices.flat[0].platform
-    plan = plan_shards(model.dimensions(), MeshShape(*mesh.devices.shape), options.stage_layers)
+    shape = MeshShape(*mesh.devices.shape)
+    plan = plan_shards(model.dimensions(), shape, options.stage_layers, options.partition_rules)
     kernels = hosts.together(
         lambda: select_kernels(options.kernels, platform, options.threads, len(mesh.local_devices))
     )

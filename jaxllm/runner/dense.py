@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.kernels.interface import Kernels, Matrix
-from jaxllm.kernels.xla import XlaKernels
+from jaxllm.kernels.interface import Kernels, Matrix, Scoring
+from jaxllm.kernels.xla import XlaKernels, capped
 
 ROW_BLOCK = 2048  # rows of a matrix that are unpacked at once
 QUERY_BLOCK = 128  # queries whose scores are held at once
@@ -52,18 +52,22 @@ class DifferentiableKernels:
         return add(0, zeros) if blocks == 1 else lax.fori_loop(0, blocks, add, zeros)
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, length: int, slopes: jax.Array, window: jax.Array) -> jax.Array:
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, length: int, scoring: Scoring) -> jax.Array:
     """`Kernels.attention` for whole sequences of one `length`, laid end to end and already rotated."""
     _, kv_heads, head_dim = k.shape
     k, v = (x.reshape(-1, length, kv_heads, head_dim) for x in (k, v))
-    keys = jnp.arange(length)
+    keys, slopes, window = jnp.arange(length), scoring.slopes.reshape(kv_heads, -1, 1), scoring.window
 
     @jax.checkpoint
     def attend(query: tuple[jax.Array, jax.Array]) -> jax.Array:
         distance = query[1] - keys
-        scores = _einsum("bhgd,bkhd->bhgk", query[0], k) * head_dim**-0.5 - slopes.reshape(kv_heads, -1, 1) * distance
+        scores = capped(_einsum("bhgd,bkhd->bhgk", query[0], k) * head_dim**-0.5, scoring.cap) - slopes * distance
         seen = (distance >= 0) & ((window == 0) | (distance < window))
-        weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))
+        scores = jnp.where(seen, scores, -jnp.inf)
+        if scoring.sinks is not None:
+            sinks = jnp.broadcast_to(scoring.sinks.reshape(kv_heads, -1, 1), (*scores.shape[:3], 1))
+            scores = jnp.concatenate([scores, sinks], axis=-1)
+        weights = jax.nn.softmax(scores)[..., :length]
         return _einsum("bhgk,bkhd->bhgd", weights.astype(v.dtype), v)
 
     queries = q.reshape(len(k), length, kv_heads, -1, head_dim).swapaxes(0, 1)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.kernels.xla import rotate
+from jaxllm.runner.attention import AttentionSettings
 from jaxllm.runner.dense import DifferentiableKernels, attention
 from jaxllm.runner.network import Network
 from jaxllm.runner.program import own_settings, specs_of, trace
@@ -31,6 +32,7 @@ class _Sweep:
         self.network = network = replace(network, kernels=DifferentiableKernels(network.kernels), links=links)
         self.model, self.x, self.length, self.layers = network.model.bind(params), x, length, layers
         self.positions = jnp.arange(len(x)) % length
+        self.settings = AttentionSettings(network, self.positions)
         self.first, stop = network.stage_layers()
         self.own = jnp.maximum(layers[0], self.first), jnp.minimum(layers[1], stop)
 
@@ -85,10 +87,10 @@ class _Sweep:
     def _block(self, index: jax.Array, x: jax.Array) -> jax.Array:
         network = self.network
 
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            if (rotation := network.rotation(self.positions)) is not None:
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
+            if (rotation := self.settings.rotation(index)) is not None:
                 q, k = rotate(q, rotation), rotate(k, rotation)
-            return attention(q, k, v, self.length, network.slopes(), network.window(index)).reshape(len(q), -1)
+            return attention(q, k, v, self.length, self.settings.scoring(index, sinks)).reshape(len(q), -1)
 
         return self.model.block(x, attend, network.shard(len(x), index - self.first, index))
 

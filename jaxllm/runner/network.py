@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -16,7 +15,6 @@ from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.rope import alibi_slopes
 from jaxllm.models.shard import Shard
 from jaxllm.weights.load import Loader
 from jaxllm.weights.params import on_mesh
@@ -73,23 +71,3 @@ class Network:
         """This stage's first layer, and the one after its last."""
         ends = jnp.array([(r.start, r.stop) for r in self.plan.layers], jnp.int32)[lax.axis_index(STAGE)]
         return ends[0], ends[1]
-
-    def window(self, layer: jax.Array) -> jax.Array:
-        windows = self.model.config.windows
-        return jnp.int32(windows[0]) if len(set(windows)) == 1 else jnp.array(windows, jnp.int32)[layer]
-
-    def rotation(self, positions: jax.Array) -> jax.Array | None:
-        if (rope := self.model.config.rope) is None:
-            return None
-        angles = positions.astype(jnp.float32)[:, None] * np.array([rope.frequencies], np.float32)
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1) * rope.magnitude
-
-    def slopes(self) -> jax.Array:
-        """This device's slice of the model's ALiBi slopes."""
-        config, split = self.model.config, self.plan.splits["heads"]
-        table = np.zeros((self.plan.shape.tensor, split.width // config.head_dim), np.float32)
-        if config.alibi:
-            by_row = np.repeat(alibi_slopes(config.num_attention_heads), config.head_dim)
-            for own, rows in zip(table, split.ranges, strict=True):
-                own[: len(rows) // config.head_dim] = by_row[rows.start : rows.stop : config.head_dim]
-        return self.shard(0).own(list(table))

@@ -15,6 +15,7 @@ from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.engine.step import ARRAYS, ROW, Limits, Output
 from jaxllm.kernels.interface import SMALL_STEP, Batch
 from jaxllm.models.decoder import Decoder
+from jaxllm.runner.attention import AttentionSettings
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, Packet, columns, device_dtype
 from jaxllm.runner.sampler import SAMPLE_WIDTH, sample
@@ -192,17 +193,17 @@ def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cach
     """Run those of the packet's layers that this stage holds. An empty packet has none."""
     first, stop = network.stage_layers()
     batch = Batch(packet["starts"], packet["positions"], packet["page_tables"])
-    rotation, slopes, size = network.rotation(batch.positions), network.slopes(), model.config.hidden_size
+    settings, size = AttentionSettings(network, batch.positions), model.config.hidden_size
     ends = jnp.maximum(packet["first_layer"], first) - first, jnp.minimum(packet["stop_layer"], stop) - first
 
     def layer(slot: jax.Array, carried: Carried, batch: Batch = batch) -> Carried:
         x, cache = carried
         shard = network.shard(batch.starts[-1], slot, first + slot)
 
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
             nonlocal cache
-            window = network.window(shard.layer)
-            out, cache = network.kernels.attention(q, k, v, cache, slot, batch, rotation, slopes, window)
+            rotation, scoring = settings.rotation(shard.layer), settings.scoring(shard.layer, sinks)
+            out, cache = network.kernels.attention(q, k, v, cache, slot, batch, rotation, scoring)
             return out.reshape(len(q), -1)
 
         return model.block(x, attend, shard), cache

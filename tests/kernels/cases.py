@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxllm.kernels.formats import FORMATS, Layout
-from jaxllm.kernels.interface import Batch, Matrix
+from jaxllm.kernels.interface import Batch, Matrix, Scoring
 
 PAGE = 16
 
@@ -65,6 +65,9 @@ class Conversation:
     exact: bool = True
     rope: bool = True
     window: int = 0
+    rotated: float = 1  # of a head
+    sinks: bool = False
+    cap: float = 0.0
     jit: object = jax.jit
 
     def __post_init__(self):
@@ -74,8 +77,9 @@ class Conversation:
             rng.normal(size=(*shape, heads, self.head_dim)).astype(np.float32)
             for heads in (self.heads, self.kv_heads, self.kv_heads)
         )
-        self.angles = np.arange(shape[1])[:, None] * rng.random(self.head_dim // 2)
+        self.angles = np.arange(shape[1])[:, None] * rng.random(int(self.head_dim * self.rotated) // 2)
         self.slopes = np.float32(np.zeros(self.heads) if self.rope else rng.random(self.heads) / 20)
+        self.sink_scores = np.float32(np.linspace(-3, 100, self.heads) ** 3 / 1e4) if self.sinks else None
         self.pages = rng.permutation(shape[0] * -(-shape[1] // PAGE)).reshape(shape[0], -1).astype(np.int32)
         self.attention = self.jit(self.kernels.attention)
 
@@ -94,7 +98,8 @@ class Conversation:
             angles = self.angles[positions]
             rotation = np.float32(np.stack([np.cos(angles), np.sin(angles)], axis=1)) if self.rope else None
             qkv = (x[owners, positions] for x in (self.q, self.k, self.v))
-            out, cache = self.attention(*qkv, cache, 1, batch, rotation, self.slopes, self.window)
+            scoring = Scoring(self.slopes, self.window, self.sink_scores, self.cap)
+            out, cache = self.attention(*qkv, cache, 1, batch, rotation, scoring)
             assert np.isfinite(out).all() or not np.isfinite(self.v).all() or abs(self.v).max() > 65504
             outputs[owners[:live], positions[:live]] = np.asarray(out)[:live]
             done += counts
@@ -105,14 +110,17 @@ class Conversation:
         length = self.lengths[sequence]
         q, k, v = (x[sequence, :length].astype(np.float64).swapaxes(0, 1) for x in (self.q, self.k, self.v))
         if self.rope:
-            turned = [(x[..., : self.head_dim // 2] + 1j * x[..., self.head_dim // 2 :]) for x in (q, k)]
-            turned = [x * np.exp(1j * self.angles[:length]) for x in turned]
-            q, k = (np.concatenate([x.real, x.imag], axis=-1) for x in turned)
+            for x in (q, k):
+                low, high, _ = np.split(x, [self.angles.shape[1], 2 * self.angles.shape[1]], axis=-1)
+                turned = (low + 1j * high) * np.exp(1j * self.angles[:length])
+                low[...], high[...] = turned.real, turned.imag
         k, v = (np.repeat(x, self.heads // self.kv_heads, axis=0) for x in (k, v))
         distance = np.arange(length)[:, None] - np.arange(length)
-        scores = np.einsum("hqd,hkd->hqk", q, k) / np.sqrt(self.head_dim) - self.slopes[:, None, None] * distance
+        scores = np.einsum("hqd,hkd->hqk", q, k) / np.sqrt(self.head_dim)
+        scores = (self.cap * np.tanh(scores / self.cap) if self.cap else scores) - self.slopes[:, None, None] * distance
         weights = np.exp(scores) * ((distance >= 0) & (distance < (self.window or length)))
-        return np.einsum("hqk,hkd->qhd", weights / weights.sum(axis=-1, keepdims=True), v)
+        sunk = np.exp(np.float64(self.sink_scores))[:, None, None] if self.sinks else 0
+        return np.einsum("hqk,hkd->qhd", weights / (weights.sum(axis=-1, keepdims=True) + sunk), v)
 
 
 def check_attention(kernels, **options):
@@ -138,7 +146,7 @@ LINEAR_SHAPES = [(1, 7, 5, [1]), (70, 75, 50, [0, *range(1, 14), 25, 70]), (70, 
 ATTENTION_OPTIONS = [
     {"heads": 9, "kv_heads": 3, "head_dim": 64, "exact": False},
     {"heads": 2, "kv_heads": 2, "head_dim": 6, "rope": False},
-    {"heads": 14, "kv_heads": 1, "head_dim": 10, "window": 37},
-    {"heads": 2, "kv_heads": 1, "head_dim": 80, "exact": False, "rope": False, "window": 270},
-    {"heads": 2, "kv_heads": 1, "head_dim": 128},
+    {"heads": 14, "kv_heads": 1, "head_dim": 10, "window": 37, "rotated": 0.4, "sinks": True},
+    {"heads": 2, "kv_heads": 1, "head_dim": 80, "exact": False, "rope": False, "window": 270, "cap": 1.5},
+    {"heads": 2, "kv_heads": 1, "head_dim": 128, "rotated": 0.75, "cap": 50.0},
 ]

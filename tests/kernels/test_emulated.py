@@ -47,11 +47,12 @@ class Emulated(NativeKernels):
         out = np.zeros(weight.layout.columns, np.float32)
         return np.stack([self.run("take", (*self.matrix(weight), i), out, weight.parts[0][layer])[0] for i in ids])
 
-    def attention(self, q, k, v, cache, layer, batch, rotation, slopes, window):
-        sizes = cache.dtype == np.float32, *batch.page_tables.shape, q.shape[1], *k.shape[1:], window
-        rotation = np.zeros(0) if rotation is None else rotation
-        arrays = q, k, v, rotation, slopes, batch.starts, batch.positions, batch.page_tables, cache[layer]
-        out, stored = self.run("attention", sizes, np.zeros_like(q), *arrays)
+    def attention(self, q, k, v, cache, layer, batch, rotation, scoring):
+        rotation = np.zeros((0, 2, 0)) if rotation is None else rotation
+        sizes = cache.dtype == np.float32, *batch.page_tables.shape, q.shape[1], *k.shape[1:], rotation.shape[2]
+        scores = scoring.slopes, np.zeros(0) if scoring.sinks is None else scoring.sinks, np.float32(scoring.cap)
+        arrays = q, k, v, rotation, *scores, batch.starts, batch.positions, batch.page_tables, cache[layer]
+        out, stored = self.run("attention", (*sizes, scoring.window), np.zeros_like(q), *arrays)
         cache[layer].flat = np.frombuffer(stored, cache.dtype)
         return out, cache
 

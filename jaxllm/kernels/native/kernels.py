@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import Layout
-from jaxllm.kernels.interface import Batch, Matrix
+from jaxllm.kernels.interface import Batch, Matrix, Scoring
 from jaxllm.kernels.native import library, packing
 
 PAGE = 16  # these mirror kernels.h
@@ -73,18 +73,19 @@ class NativeKernels:
         layer: jax.Array,
         batch: Batch,
         rotation: jax.Array | None,
-        slopes: jax.Array,
-        window: jax.Array,
+        scoring: Scoring,
     ) -> tuple[jax.Array, jax.Array]:
         results = jax.ShapeDtypeStruct(q.shape, np.float32), jax.ShapeDtypeStruct(cache.shape, cache.dtype)
         out, cache = native_call("attention", results, input_output_aliases={3: 1})(
             *map(_floats, (q, k, v)),
             cache,
             *map(_ints, (layer, batch.starts, batch.positions, batch.page_tables)),
-            _floats(np.zeros(0) if rotation is None else rotation),
-            _floats(slopes),
-            _ints(window),
+            _floats(np.zeros((0, 2, 0)) if rotation is None else rotation),
+            _floats(scoring.slopes),
+            _floats(np.zeros(0) if scoring.sinks is None else scoring.sinks),
+            _ints(scoring.window),
             path=self.path,
+            cap=np.float32(scoring.cap),
             threads=np.int32(self.threads),
         )
         return out.astype(q.dtype), cache

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
-from jaxllm.kernels.interface import Batch
-from jaxllm.kernels.xla import cached_floats, einsum, tiles
+from jaxllm.kernels.interface import Batch, Scoring
+from jaxllm.kernels.xla import cached_floats, capped, einsum, tiles
 
 _PROGRAMS = 1024  # several for each multiprocessor; with fewer, each context is split too
 _MAX_SPLITS = 32
@@ -31,8 +31,7 @@ def paged_attention(
     cache: jax.Array,
     layer: jax.Array,
     batch: Batch,
-    slopes: jax.Array,
-    window: jax.Array,
+    scoring: Scoring,
     interpret: bool,
     lengths: jax.Array | None = None,
 ) -> jax.Array:
@@ -48,22 +47,25 @@ def paged_attention(
         max(_PROGRAMS // (count * kv_heads), 1), _MAX_SPLITS, pl.cdiv(batch.page_tables.shape[1] * page_size, keys)
     )
     table = jnp.stack(tiles(batch, lengths, size, jnp.arange(count)))
+    whole, scalars = splits == 1 and scoring.sinks is None, (jnp.int32(layer), jnp.int32(scoring.window))
     parts, weights = pl.pallas_call(
-        functools.partial(_kernel, block=(rows, keys, width)),
+        functools.partial(_kernel, block=(rows, keys, width), cap=scoring.cap),
         out_shape=(
-            jax.ShapeDtypeStruct((splits, *q.shape), q.dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct((splits, *q.shape), q.dtype if whole else jnp.float32),
             jax.ShapeDtypeStruct((splits, tokens, heads, 1), jnp.float32),
         ),
         grid=(kv_heads, splits, count),
         compiler_params=plt.CompilerParams(num_warps=8 if rows > 64 else 4, num_stages=3),
         interpret=interpret,
         name="paged_attention",
-    )(jnp.int32(layer), jnp.int32(window), table, batch.positions, batch.page_tables, slopes, q, cache)
-    out = parts[0] if splits == 1 else (parts * jax.nn.softmax(weights, axis=0)).sum(axis=0)
+    )(*scalars, table, batch.positions, batch.page_tables, scoring.slopes, q, cache)
+    if scoring.sinks is not None:  # a sink is one more part, of zeros
+        weights = jnp.concatenate([weights, jnp.broadcast_to(scoring.sinks[:, None], (1, tokens, heads, 1))])
+    out = parts[0] if whole else (parts * jax.nn.softmax(weights, axis=0)[:splits]).sum(axis=0)
     return jnp.where(jnp.arange(tokens)[:, None, None] < batch.starts[-1], out, 0).astype(q.dtype)  # others: unwritten
 
 
-def _kernel(*refs: jax.Ref, block: tuple[int, int, int]) -> None:
+def _kernel(*refs: jax.Ref, block: tuple[int, int, int], cap: float) -> None:
     layer_ref, window_ref, table_ref, positions_ref, pages_ref, slopes_ref, q_ref, cache_ref, out_ref, log_ref = refs
     kv_head, split, tile = (pl.program_id(axis) for axis in range(3))
     sequence, first, count = (table_ref[field, tile] for field in range(3))
@@ -90,7 +92,7 @@ def _kernel(*refs: jax.Ref, block: tuple[int, int, int]) -> None:
             place = layer, pages, kv_head, lax.rem(column, page_size)
             k, v = (plt.load(cache_ref.at[*place, at + dims], mask=held, other=0) for at in (0, head_dim))
             distance = start + offsets - keys[None]
-            scores = einsum("qd,kd->qk", q, cached_floats(k, q.dtype)) * head_dim**-0.5 - slopes * distance
+            scores = capped(einsum("qd,kd->qk", q, cached_floats(k, q.dtype)) * head_dim**-0.5, cap) - slopes * distance
             scores = jnp.where((distance >= 0) & (distance < window), scores, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)

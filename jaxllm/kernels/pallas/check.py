@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxllm.kernels.blocks import GROUP
 from jaxllm.kernels.formats import Format, Layout
-from jaxllm.kernels.interface import Batch, Matrix
+from jaxllm.kernels.interface import Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention
 from jaxllm.kernels.pallas.linear import fused_linear
 from jaxllm.kernels.pallas.prompt import prompt_attention
@@ -47,6 +47,8 @@ class AttentionCase:
     dtype: str
     tokens: int
     cudnn: bool = False
+    cap: float = 0.0
+    sinks: bool = False
 
     def error(self, platform: str) -> float:
         """A long context that decodes, a new prompt, a later chunk of one and padding; then with ALiBi and a window."""
@@ -60,7 +62,9 @@ class AttentionCase:
         q, errors = _normal(rng, self.dtype, self.tokens, self.heads, self.head_dim), []
         for slope, window in ((0, 0), (0.05, 70)):
             slopes = (slope * rng.random(self.heads)).astype(np.float32)
-            inputs = cache, 1, Batch(starts, positions, pages), slopes, window  # type: ignore[arg-type]
+            sinks = 3 + _normal(rng, "float32", self.heads) if self.sinks else None
+            scoring = Scoring(slopes, window, sinks, self.cap)  # type: ignore[arg-type]
+            inputs = cache, 1, Batch(starts, positions, pages), scoring  # type: ignore[arg-type]
             errors.append(_error(fused(q, *inputs), twin(q.astype(np.float32), *inputs), starts[-1]))
         return float(np.max(errors))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from jaxllm.kernels.interface import SMALL_STEP, Batch, Matrix
+from jaxllm.kernels.interface import SMALL_STEP, Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention, tile_rows
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, LinearCase
 from jaxllm.kernels.pallas.linear import fused_linear, tile_tokens
@@ -32,15 +32,14 @@ class PallasKernels(XlaKernels):
             return fused_linear(x, weight, layer, live, interpret=self.platform == "cpu")
         return super().linear(x, weight, layer, live)
 
-    def attend(
-        self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, slopes: jax.Array, window: jax.Array
-    ) -> jax.Array:
-        (tokens, heads, head_dim), inputs = q.shape, (q, cache, layer, batch, slopes, window)
+    def attend(self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, scoring: Scoring) -> jax.Array:
+        (tokens, heads, head_dim), inputs = q.shape, (q, cache, layer, batch, scoring)
         case = AttentionCase(heads, cache.shape[2], head_dim, q.dtype.name, _TOKENS_FOR_ROWS[tile_rows(tokens)])
-        if not self._may_use(case):
+        if not self._may_use(replace(case, cap=scoring.cap, sinks=scoring.sinks is not None)):
             return super().attend(*inputs)
         suits_cudnn = tokens >= MIN_TOKENS and case.dtype == "bfloat16" and head_dim <= 128 and head_dim % 8 == 0
-        cudnn = self.checked and suits_cudnn and self._may_use(replace(case, cudnn=True))
+        plain = not scoring.cap and scoring.sinks is None
+        cudnn = self.checked and suits_cudnn and plain and self._may_use(replace(case, cudnn=True))
         return (prompt_attention if cudnn else paged_attention)(*inputs, interpret=self.platform == "cpu")
 
     def _may_use(self, case: LinearCase | AttentionCase) -> bool:

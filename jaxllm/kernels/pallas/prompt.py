@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.kernels.interface import Batch
+from jaxllm.kernels.interface import Batch, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention
 from jaxllm.kernels.xla import cached_floats, slots
 
@@ -19,15 +19,14 @@ def prompt_attention(
     cache: jax.Array,
     layer: jax.Array,
     batch: Batch,
-    slopes: jax.Array,
-    window: jax.Array,
+    scoring: Scoring,
     interpret: bool,
 ) -> jax.Array:
-    """With `interpret`, JAX's own version of the same call stands in for cuDNN."""
-    lengths, offsets = jnp.diff(batch.starts), jnp.arange(len(q))
+    """For scores with no cap and no sinks. With `interpret`, JAX's own version of the same call stands in for cuDNN."""
+    lengths, offsets, slopes, window = jnp.diff(batch.starts), jnp.arange(len(q)), scoring.slopes, scoring.window
     plain = (batch.positions[batch.starts[:-1]] == 0) & ((window == 0) | (lengths <= window)) & ~slopes.any()
     suits = plain & (2 * lengths > len(q))  # true of one sequence at most
-    out = paged_attention(q, cache, layer, batch, slopes, window, interpret, jnp.where(suits, 0, lengths))
+    out = paged_attention(q, cache, layer, batch, scoring, interpret, jnp.where(suits, 0, lengths))
 
     def add_prompt(out: jax.Array) -> jax.Array:
         sequence = suits.argmax()

@@ -75,18 +75,14 @@ struct PagedAttention : Attention {
 
   // `to` has room for a vector past the head's end.
   void rotate(const float* from, int token, float* to) const {
-    if (!rotation) {
-      for (int i = 0; i < head_dim; i += kLanes) store(to + i, load_some(from + i, head_dim - i));
-      return;
+    const float* angles = rotation + size_t(token) * 2 * pairs;
+    for (int i = 0; i < pairs; i += kLanes) {
+      const Floats low = load_some(from + i, pairs - i), high = load_some(from + pairs + i, pairs - i);
+      const Floats cos = load_some(angles + i, pairs - i), sin = load_some(angles + pairs + i, pairs - i);
+      store_some(to + i, low * cos - high * sin, pairs - i);
+      store(to + pairs + i, high * cos + low * sin);
     }
-    const int half = head_dim / 2;
-    const float* angles = rotation + size_t(token) * head_dim;
-    for (int i = 0; i < half; i += kLanes) {
-      const Floats low = load_some(from + i, half - i), high = load_some(from + half + i, half - i);
-      const Floats cos = load_some(angles + i, half - i), sin = load_some(angles + half + i, half - i);
-      store_some(to + i, low * cos - high * sin, half - i);
-      store(to + half + i, high * cos + low * sin);
-    }
+    for (int i = 2 * pairs; i < head_dim; i += kLanes) store(to + i, load_some(from + i, head_dim - i));
   }
 
   void narrow(const float* from, Stored* to) const {
@@ -127,6 +123,10 @@ struct PagedAttention : Attention {
     const int last = position(task.row + row) - base, first = first_key(last + base) - base, rows = task.rows;
     const float slope = slopes[head(task, row)];
     Floats peaks = splat(kLowest), totals{};
+    for (int i = begin / kLanes * kLanes; cap && i < end; i += kLanes) {
+      float* at = scores + blocked(row, i, rows);
+      store(at, cap * tanh(load<Floats>(at) * (1 / cap)));
+    }
     for (int i = begin / kLanes * kLanes; i < end; i += kLanes) {
       float* at = scores + blocked(row, i, rows);
       const Ints keys = lane_numbers() + i;
@@ -179,7 +179,8 @@ struct PagedAttention : Attention {
   void finish(const Task& task, const Partial& result) const {
     for (int row = 0; row < task.rows; ++row) {
       float* to = out + offset(task, row);
-      const float inverse = 1 / result.total(row);
+      const float sink = sinks ? exp(splat(min(sinks[head(task, row)] - result.peak(row), 88.f)))[0] : 0;
+      const float inverse = 1 / (result.total(row) + sink);
       for (int i = 0; i < head_dim; i += kLanes)
         store_some(to + i, load<Floats>(result.out() + blocked(row, i, task.rows)) * inverse, head_dim - i);
     }

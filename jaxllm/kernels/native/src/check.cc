@@ -48,7 +48,8 @@ int exercise(const Path& path, int kernel, float* out) {
     int32_t positions[kTokens], pages[kPages], starts[] = {0, kTokens};
     for (int i = 0; i < kTokens; ++i) positions[i] = i, pages[i / kPage] = i / kPage;
     const float *q = x.data(), *k = q + kTokens * kHeads * kHeadDim, *v = k + kTokens * kHeadDim, slopes[kHeads] = {0, 0.1f};
-    path.attention({q, k, v, q, slopes, starts, positions, pages, cache.data(), out, false, 1, kPages, kHeads, 1, kHeadDim, 0, 1});
+    path.attention({q, k, v, q, slopes, v, starts, positions, pages, cache.data(), out, false, 0.7f, 1, kPages, kHeads, 1,
+                    kHeadDim, kHeadDim / 2 - 1, 0, 1});
     return kTokens * kHeads * kHeadDim;
   }
   if (kernel == kInt4 + 2) {

@@ -98,16 +98,17 @@ ffi::Error check_batch(const Attention& call, int tokens, int pool_pages) {
 }
 
 ffi::Error attention(Floats q, Floats k, Floats v, ffi::AnyBuffer, Int layer, Ints starts, Ints positions, Ints pages,
-                     Floats rotation, Floats slopes, Int window, ffi::Result<Floats> out, ffi::Result<ffi::AnyBuffer> cache,
-                     std::string_view path, int32_t threads) {
-  const int layers = cache->dimensions()[0], index = *layer.typed_data();
+                     Floats rotation, Floats slopes, Floats sinks, Int window, ffi::Result<Floats> out,
+                     ffi::Result<ffi::AnyBuffer> cache, std::string_view path, int32_t threads, float cap) {
+  const int layers = cache->dimensions()[0], index = *layer.typed_data(), pairs = rotation.dimensions()[2];
   if (!within(index, layers)) return invalid("layer", index);
+  if (2 * pairs > q.dimensions()[2]) return invalid("rotation", pairs);
   const Attention call = {
-      q.typed_data(), k.typed_data(), v.typed_data(), rotation.element_count() ? rotation.typed_data() : nullptr,
-      slopes.typed_data(), starts.typed_data(), positions.typed_data(), pages.typed_data(),
+      q.typed_data(), k.typed_data(), v.typed_data(), rotation.typed_data(), slopes.typed_data(),
+      sinks.element_count() ? sinks.typed_data() : nullptr, starts.typed_data(), positions.typed_data(), pages.typed_data(),
       static_cast<char*>(cache->untyped_data()) + cache->size_bytes() / layers * index, out->typed_data(),
-      cache->element_type() == ffi::F32, int(pages.dimensions()[0]), int(pages.dimensions()[1]), int(q.dimensions()[1]),
-      int(k.dimensions()[1]), int(q.dimensions()[2]), *window.typed_data(), resolve(threads)};
+      cache->element_type() == ffi::F32, cap, int(pages.dimensions()[0]), int(pages.dimensions()[1]), int(q.dimensions()[1]),
+      int(k.dimensions()[1]), int(q.dimensions()[2]), pairs, *window.typed_data(), resolve(threads)};
   if (auto error = check_batch(call, q.dimensions()[0], cache->dimensions()[1]); error.failure()) return error;
   resolve(path)->attention(call);
   std::fill(call.out + size_t(call.starts[call.sequences]) * call.heads * call.head_dim, call.out + out->element_count(), 0.f);
@@ -172,8 +173,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_swiglu, swiglu,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, attention,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Int>()
-                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Int>()
-                                  .Ret<Floats>().Ret<ffi::AnyBuffer>().Attr<std::string_view>("path").Attr<int32_t>("threads"));
+                                  .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Int>()
+                                  .Ret<Floats>().Ret<ffi::AnyBuffer>().Attr<std::string_view>("path").Attr<int32_t>("threads")
+                                  .Attr<float>("cap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_sample, sample,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Int>()

@@ -78,12 +78,13 @@ struct Swiglu {
 };
 
 struct Attention {
-  const float *q, *k, *v, *rotation, *slopes;  // rotation may be null
+  const float *q, *k, *v, *rotation, *slopes, *sinks;  // sinks may be null
   const int32_t *starts, *positions, *pages;
   void* cache;  // one layer: [pages, kv_heads] of values [kPage, head_dim], then keys [head_dim, kPage]
   float* out;
   bool exact;
-  int sequences, max_pages, heads, kv_heads, head_dim, window, threads;
+  float cap;
+  int sequences, max_pages, heads, kv_heads, head_dim, pairs, window, threads;  // `pairs` of dimensions are rotated
 };
 
 struct Encode {

@@ -109,6 +109,15 @@ INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : series * Floats((Words(rounded) + 127) << 23);
 }
 
+// Near 0 the quotient would cancel, so a series takes over. A NaN stays one.
+INLINE Floats tanh(Floats x) {
+  const Floats square = x * x, grown = exp(x > 10.f ? splat(20.f) : 2 * x);
+  Floats series = splat(62 / 2835.f);
+  static constexpr float kTerms[] = {-17 / 315.f, 2 / 15.f, -1 / 3.f, 1.f};
+  UNROLL for (float term : kTerms) series = fma(series, square, splat(term));
+  return square < 0.09f ? x * series : (grown - 1) / (grown + 1);
+}
+
 // Rounds to float16. What is too large becomes the largest finite value.
 INLINE Vector<uint16_t> to_halves(Floats x) {
   const Floats size = min(abs(x), splat(65504.f));

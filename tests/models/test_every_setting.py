@@ -90,9 +90,9 @@ def test_every_rope_setting_is_known():
 
     compared = {"rope_theta", "rope_type", "factor", "original_max_position_embeddings", "attention_factor"}
     compared |= {"beta_fast", "beta_slow", "low_freq_factor", "high_freq_factor", "mscale", "mscale_all_dim"}
-    compared |= {"truncate", "partial_rotary_factor"}  # all in test_hf_config.py
-    assert set(RopeParameters.__annotations__) - compared <= {"short_factor", "long_factor", "mrope_section"}
-    for kind in set(ROPE_INIT_FUNCTIONS) - {"linear", "llama3", "yarn"}:
+    compared |= {"truncate", "partial_rotary_factor", "short_factor", "long_factor"}  # in this folder's other tests
+    assert set(RopeParameters.__annotations__) - compared <= {"mrope_section"}
+    for kind in set(ROPE_INIT_FUNCTIONS) - {"linear", "llama3", "longrope", "yarn"}:
         with pytest.raises(InvalidArgument, match=f"rope_type.*{kind}"):
             config_of(tiny.LLAMA | {"rope_parameters": {"rope_type": kind, "factor": 2}})
 

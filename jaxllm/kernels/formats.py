@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxllm.base.arrays import named_dtype
-from jaxllm.kernels import blocks
+from jaxllm.kernels import blocks, mxfp4
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +22,11 @@ class Format:
     @property
     def quantized(self) -> bool:
         return self.group > 1
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        """Of the bits that come before a group's codes, which fill whole words."""
+        return np.dtype(f"u{self.group_bytes % 4}")
 
     @property
     def dtype(self) -> np.dtype:
@@ -47,6 +52,11 @@ class Format:
         """A new float32 array. `columns` cuts off the padding of a row's last group."""
         return encoded.astype(np.float32)
 
+    def scales_and_words(self, encoded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of quantized blocks: [..., groups] as `scale_dtype`, and the codes as uint32 [..., groups, words]."""
+        scales, codes = np.split(encoded, [self.scale_dtype.itemsize], axis=-1)
+        return scales.view(self.scale_dtype)[..., 0], codes.view(np.uint32)
+
     def recode(self, encoded: np.ndarray, to: "Format", columns: int | None = None) -> np.ndarray:
         return encoded if to == self else to.encode(self.decode(encoded, columns) if self.quantized else encoded)
 
@@ -68,9 +78,18 @@ class BlockFormat(Format):
         return blocks.dequantize(encoded, self.name)[:, :columns]
 
 
+class Mxfp4Format(BlockFormat):
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return mxfp4.quantize(values)
+
+    def decode(self, encoded: np.ndarray, columns: int | None = None) -> np.ndarray:
+        return mxfp4.dequantize(encoded)[:, :columns]
+
+
 FLOAT32, BFLOAT16, FLOAT16 = FLOATS = Format("float32", 4), Format("bfloat16", 2), Format("float16", 2)
 INT8, INT4 = QUANTIZED = tuple(BlockFormat(name, blocks.BLOCK_BYTES[name], blocks.GROUP) for name in ("int8", "int4"))
-FORMATS = {format.name: format for format in (*FLOATS, *QUANTIZED)}
+MXFP4 = Mxfp4Format("mxfp4", mxfp4.BLOCK_BYTES, blocks.GROUP)  # only for weights that come in it
+FORMATS = {format.name: format for format in (*FLOATS, *QUANTIZED, MXFP4)}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ SMALL_STEP = 256  # tokens. Up to here a GPU is bound by reading the weights, an
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Matrix:
-    """A stack of matrices, one for each layer, packed by a kernel set."""
+    """A stack of matrices, one for each layer or for each of its experts, packed by a kernel set."""
 
     parts: tuple[jax.Array, ...]  # each [layers, a, b]: what `pack` gave, stacked
     layout: Layout = field(metadata={"static": True})
@@ -63,6 +63,22 @@ class Kernels(Protocol):
 
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
         """[tokens, columns] -> float32 [tokens, rows]: x times the transpose of that layer's matrix."""
+
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+        """float32 [tokens, k, rows]: each token times the k matrices of the stack that int32 [tokens, k] names.
+
+        x is [tokens, columns], or [tokens, k, columns] with an input for each choice. A choice of -1 gives zeros, and a
+        token names no matrix twice. Only the matrices that are named are read.
+        """
+
+    def route(self, logits: jax.Array, k: int, renormalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """float32 [tokens, experts] -> the k largest, int32 [tokens, k], and their float32 weights.
+
+        The weights are a softmax over those k if `renormalize`, and else over all. Of equals, the first is chosen.
+        """
+
+    def mix(self, x: jax.Array, weights: jax.Array, live: jax.Array) -> jax.Array:
+        """float32 [tokens, k, width] and [tokens, k] -> their weighted sum, [tokens, width]."""
 
     def take(self, weight: Matrix, layer: jax.Array, ids: jax.Array) -> jax.Array:
         """The rows `ids`, all in range, of that layer's matrix: float32 [len(ids), columns]."""

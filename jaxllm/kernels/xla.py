@@ -1,6 +1,7 @@
 """The kernels in plain XLA: they run on any backend, and are the specification of the fast ones."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxllm.kernels.blocks import GROUP, zero_point
-from jaxllm.kernels.formats import INT4, INT8, Format, Layout
+from jaxllm.kernels.formats import INT8, MXFP4, Format, Layout
+from jaxllm.kernels.groups import Product, by_group
 from jaxllm.kernels.interface import Batch, Matrix, Scoring
 
 KEY_BLOCK = 256  # keys scored in one turn of attention's loop
@@ -27,31 +29,36 @@ class XlaKernels:
             return (jax.ShapeDtypeStruct((layout.rows, layout.columns), self._held(layout.format.dtype)),)
         rows, groups, block_bytes = layout.format.shape(layout.rows, layout.columns)
         words = jax.ShapeDtypeStruct((rows, groups * (block_bytes // 4)), np.uint32)
-        return words, jax.ShapeDtypeStruct((rows, groups), np.uint16)
+        return words, jax.ShapeDtypeStruct((rows, groups), layout.format.scale_dtype)
 
     def pack(self, encoded: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
         """A quantized row holds word 0 of every group, then word 1, and so on. A run of words then lines up with a
         run of scales, so dequantizing is elementwise, which compilers can fuse."""
         if not layout.format.quantized:
             return (np.ascontiguousarray(encoded).view(self._held(encoded.dtype)),)
-        codes, scales = (np.ascontiguousarray(part) for part in (encoded[..., 2:], encoded[..., :2]))
-        words = np.ascontiguousarray(codes.view(np.uint32).transpose(0, 2, 1)).reshape(len(codes), -1)
-        return words ^ np.uint32(0x80808080) if layout.format == INT8 else words, scales.view(np.uint16)[..., 0]
+        scales, words = layout.format.scales_and_words(np.ascontiguousarray(encoded))
+        words = np.ascontiguousarray(words.transpose(0, 2, 1)).reshape(len(words), -1)
+        return words ^ np.uint32(0x80808080) if layout.format == INT8 else words, np.ascontiguousarray(scales)
 
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
-        parts, format = [lax.dynamic_index_in_dim(p, layer, keepdims=False) for p in weight.parts], weight.layout.format
-        values = _values(parts, format).astype(x.dtype)
-        if format.quantized:
-            x = in_packed_order(x, format)
-        # For a matmul, a GPU writes `values` out first. It fuses them into a sum, if few tokens use each.
-        if self.platform == "gpu" and len(x) <= (1 if format.quantized else 4):
-            return (x[:, None].astype(jnp.float32) * values).sum(axis=range(2, x.ndim + 1))
-        return einsum("tc,rc->tr", x.reshape(len(x), -1), values.reshape(len(values), -1))
+        return self._product_with(weight, x.dtype, layer)(x)
+
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+        product_with = partial(self._product_with, weight, x.dtype)
+        return by_group(x, chosen, len(weight.parts[0]), weight.layout.rows, product_with)
+
+    def route(self, logits: jax.Array, k: int, renormalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+        largest, chosen = lax.top_k(logits, k)
+        total = jax.nn.logsumexp(largest if renormalize else logits, axis=1, keepdims=True)
+        return chosen, jnp.where(jnp.isnan(logits).any(axis=1, keepdims=True), jnp.nan, jnp.exp(largest - total))
+
+    def mix(self, x: jax.Array, weights: jax.Array, live: jax.Array) -> jax.Array:
+        return (x * weights[..., None]).sum(axis=1)
 
     def take(self, weight: Matrix, layer: jax.Array, ids: jax.Array) -> jax.Array:
         format, columns = weight.layout.format, weight.layout.columns
         values = _values([part[layer, ids] for part in weight.parts], format).astype(jnp.float32)
-        if format == INT4:
+        if format.quantized and format != INT8:
             values = values.reshape(len(ids), GROUP // 2, 2, -1).swapaxes(1, 2).reshape(values.shape)
         return values if not format.quantized else values.swapaxes(1, 2).reshape(len(ids), -1)[:, :columns]
 
@@ -100,7 +107,7 @@ class XlaKernels:
             at_once = min(-(-len(q) // size), most_tiles, TILES_AT_ONCE)
 
             def turn(index: jax.Array, out: jax.Array) -> jax.Array:
-                sequences, first, count = tiles(batch, lengths, size, index * at_once + jnp.arange(at_once))
+                sequences, first, count = tiles(batch.starts, lengths, size, index * at_once + jnp.arange(at_once))
                 live = jnp.arange(size) < count[:, None]
                 tokens = jnp.where(live, first[:, None] + jnp.arange(size), len(q))  # past the end, so it is dropped
                 positions = jnp.where(live, batch.positions[tokens], -1)
@@ -117,6 +124,20 @@ class XlaKernels:
             out = attend_in_tiles(out, jnp.where(lengths > 1, lengths, 0), min(len(q), QUERY_TILE), len(q))
         return out
 
+    def _product_with(self, weight: Matrix, dtype: Any, index: jax.Array) -> Product:
+        parts, format = [lax.dynamic_index_in_dim(p, index, keepdims=False) for p in weight.parts], weight.layout.format
+        values = _values(parts, format).astype(dtype)
+
+        def product(x: jax.Array) -> jax.Array:
+            if format.quantized:
+                x = in_packed_order(x, format)
+            # For a matmul, a GPU writes `values` out first. It fuses them into a sum, if few tokens use each.
+            if self.platform == "gpu" and len(x) <= (1 if format.quantized else 4):
+                return (x[:, None].astype(jnp.float32) * values).sum(axis=range(2, x.ndim + 1))
+            return einsum("tc,rc->tr", x.reshape(len(x), -1), values.reshape(len(values), -1))
+
+        return product
+
     def _held(self, dtype: Any) -> np.dtype:
         # XLA:CPU widens a whole 16-bit float array to float32 to touch any part of it, but leaves integers alone.
         dtype = jnp.dtype(dtype)
@@ -132,11 +153,17 @@ def in_packed_order(x: jax.Array, format: Format) -> jax.Array:
     """[tokens, columns] -> [tokens, GROUP, groups], where the middle axis counts a group's codes as its words do."""
     x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % GROUP)))
     halves = x.reshape(len(x), -1, 2, GROUP // 2)
-    return (halves.swapaxes(2, 3) if format == INT4 else halves).reshape(len(x), -1, GROUP).swapaxes(1, 2)
+    return (halves if format == INT8 else halves.swapaxes(2, 3)).reshape(len(x), -1, GROUP).swapaxes(1, 2)
 
 
 def dequantize(words: jax.Array, code: Any, scale_bits: jax.Array, format: Format) -> jax.Array:
     """The float32 weight that code number `code` of each word stands for."""
+    if format == MXFP4:
+        codes = words >> (code * 4)
+        size = codes & 7  # an exponent and one more bit, as in a float32, except for 0 and 0.5
+        value = (codes & 8) << 28 | jnp.where(size < 2, size * (126 << 23), (size + 252) << 22)
+        scale = scale_bits.astype(jnp.uint32) << 23
+        return lax.bitcast_convert_type(value, jnp.float32) * lax.bitcast_convert_type(scale, jnp.float32)
     bits, zero = (8, 128) if format == INT8 else (4, zero_point(scale_bits))
     # 256 + the code, made from its bits: a GPU converts integers to floats more slowly than it reads them.
     raised = lax.bitcast_convert_type(((words >> (code * bits)) & (2**bits - 1)) << 15 | 0x43800000, jnp.float32)
@@ -191,8 +218,10 @@ def slots(cache: jax.Array, layer: jax.Array, pages: jax.Array, positions: jax.A
     return layer, pages[:, None], jnp.arange(cache.shape[2]), positions[:, None] % cache.shape[3]
 
 
-def tiles(batch: Batch, lengths: jax.Array, size: int, wanted: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Cut the first `lengths` tokens of the sequences into tiles of at most `size` tokens.
+def tiles(
+    starts: jax.Array, lengths: jax.Array, size: int, wanted: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Cut the first `lengths` tokens of the sequences that begin at `starts` into tiles of at most `size` tokens.
 
     For the tiles `wanted`: the sequence, the first token, and the number of tokens, which is 0 past the last tile.
     """
@@ -200,7 +229,7 @@ def tiles(batch: Batch, lengths: jax.Array, size: int, wanted: jax.Array) -> tup
     ends = jnp.cumsum(needed)
     sequences = jnp.searchsorted(ends[:-1], wanted, side="right", method="compare_all")
     skipped = (wanted - (ends - needed)[sequences]) * size
-    return sequences, batch.starts[sequences] + skipped, jnp.clip(lengths[sequences] - skipped, 0, size)
+    return sequences, starts[sequences] + skipped, jnp.clip(lengths[sequences] - skipped, 0, size)
 
 
 def _attend(

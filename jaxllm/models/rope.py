@@ -56,7 +56,9 @@ def read_rope(
         frequencies, magnitude = _yarn(scaling, periods, theta, factor, original), _yarn_magnitude(scaling, factor)
         positions = max(positions, int(original * factor))  # Qwen's configs keep the unscaled length
     else:
-        raise scaling.wrong(kind_key, "default, linear, longrope, llama3 or yarn (other kinds of RoPE are not implemented)")
+        raise scaling.wrong(
+            kind_key, "default, linear, longrope, llama3 or yarn (other kinds of RoPE are not implemented)"
+        )
     return Rope(tuple(frequencies.tolist()), magnitude), positions
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxllm.kernels.groups import Product, by_group
 from jaxllm.kernels.interface import Kernels, Matrix, Scoring
 from jaxllm.kernels.xla import XlaKernels, capped
 
@@ -14,12 +15,12 @@ QUERY_BLOCK = 128  # queries whose scores are held at once
 
 
 class DifferentiableKernels:
-    """A kernel set whose `linear` has a gradient with respect to x. The weights stay frozen and packed."""
+    """A kernel set whose products have a gradient with respect to x. The weights stay frozen and packed."""
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         twin = XlaKernels("cpu")  # whose own work on rows is the same on every platform
-        self.normalize, self.swiglu = twin.normalize, twin.swiglu
+        self.normalize, self.swiglu, self.route, self.mix = twin.normalize, twin.swiglu, twin.route, twin.mix
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
@@ -36,6 +37,26 @@ class DifferentiableKernels:
 
         linear.defvjp(lambda x, *frozen: (linear(x, *frozen), frozen), backward)
         return linear(x, weight, layer, live)
+
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+        dtype, shared = x.dtype, x.ndim == 2
+
+        @jax.custom_vjp
+        def grouped(x: jax.Array, *frozen: Any) -> jax.Array:
+            return self._kernels.grouped(x, *frozen)
+
+        def backward(frozen: tuple, grad: jax.Array) -> tuple:
+            weight, chosen = frozen
+
+            def product_with(index: jax.Array) -> Product:
+                values = self._kernels.take(weight, index, jnp.arange(weight.layout.rows))
+                return lambda rows: _einsum("tr,rc->tc", rows, values)
+
+            found = by_group(grad.astype(dtype), chosen, len(weight.parts[0]), weight.layout.columns, product_with)
+            return (found.sum(axis=1) if shared else found).astype(dtype), None, None
+
+        grouped.defvjp(lambda x, *frozen: (grouped(x, *frozen), frozen), backward)
+        return grouped(x, weight, chosen)
 
     def _transposed(self, grad: jax.Array, weight: Matrix, layer: jax.Array) -> jax.Array:
         """grad @ the layer's matrix."""

@@ -41,6 +41,25 @@ def check_linear(kernels, format, tokens, rows, columns, lives, jit=jax.jit):
     np.testing.assert_array_equal(jit(kernels.take)(matrix, 1, ids), values[1, ids])
 
 
+def check_grouped(kernels, format, tokens, k, jit=jax.jit):
+    """Against the set's own `linear`. One matrix is everyone's choice, one is no one's, and some choices are empty."""
+    rng = np.random.default_rng(tokens)
+    matrix, _ = stack(kernels, format, rng.normal(size=(7, 45, 70)).astype(np.float32))
+    chosen = np.int32([rng.permutation([5, *rng.choice([0, 1, 2, 3, 6], k - 1, replace=False)]) for _ in range(tokens)])
+    chosen[1::5, -1] = -1
+    x = rng.normal(size=(tokens, k, 70)).astype(np.float32)
+    x[::2, :, 1] *= 30
+    linear, grouped = jit(kernels.linear), jit(kernels.grouped)
+    every = np.stack([linear(x.reshape(-1, 70), matrix, index, tokens * k) for index in range(7)])
+    rows = np.arange(tokens * k).reshape(tokens, k)
+    for inputs, own in ((x, rows), (x[:, 0].copy(), rows[:, :1])):
+        expected = np.where(chosen[..., None] < 0, 0, every[chosen, own])
+        np.testing.assert_allclose(
+            grouped(inputs, matrix, chosen), expected, atol=1e-4 * (kernels.name != "native"), rtol=0
+        )
+    assert not np.asarray(grouped(x, matrix, np.full_like(chosen, -1))).any()
+
+
 def check_outliers(kernels, jit=jax.jit):
     """With int8 weights, the error is at most half of what one step for each group of activations would give."""
     rng = np.random.default_rng(0)
@@ -143,6 +162,14 @@ def check_a_value_that_does_not_fit(kernels, exact, **options):
 
 
 LINEAR_SHAPES = [(1, 7, 5, [1]), (70, 75, 50, [0, *range(1, 14), 25, 70]), (70, 64, 2080, [70]), (140, 33, 65, [140])]
+GROUPED_SHAPES = [
+    ("int8", 150, 3),
+    ("int4", 1, 4),
+    ("mxfp4", 20, 2),
+    ("bfloat16", 150, 4),
+    ("float32", 9, 1),
+    ("float16", 4, 2),
+]
 ATTENTION_OPTIONS = [
     {"heads": 9, "kv_heads": 3, "head_dim": 64, "exact": False},
     {"heads": 2, "kv_heads": 2, "head_dim": 6, "rope": False},

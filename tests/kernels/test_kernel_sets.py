@@ -25,6 +25,28 @@ def test_linear_and_take(kernels, format):
         cases.check_linear(kernels, format, *shape)
 
 
+@pytest.mark.parametrize(("format", "tokens", "k"), cases.GROUPED_SHAPES)
+def test_grouped(kernels, format, tokens, k):
+    cases.check_grouped(kernels, format, tokens, k)
+
+
+@pytest.mark.parametrize(("experts", "k", "renormalize"), [(37, 18, True), (37, 3, False), (2, 2, False)])
+def test_route_and_mix(kernels, experts, k, renormalize):
+    rng = np.random.default_rng(0)
+    logits = rng.integers(-6, 6, (300, experts)).astype(np.float32)  # with many ties
+    logits[1, 0], logits[2, -1] = 200, np.nan
+    chosen, weights = map(np.asarray, jax.jit(kernels.route, static_argnums=(1, 2))(logits, k, renormalize, 290))
+    assert np.isnan(weights[2]).all() and np.isfinite(weights[3:]).all() and set(chosen.flat) <= set(range(experts))
+    live = [0, 1, *range(3, 290)]
+    best, odds = np.argsort(-logits[live], kind="stable")[:, :k], np.exp(np.float64(logits[live]))
+    kept = np.take_along_axis(odds, best, axis=1)
+    np.testing.assert_array_equal(chosen[live], best)
+    np.testing.assert_allclose(weights[live], kept / (kept if renormalize else odds).sum(1, keepdims=True), atol=1e-6)
+    x = rng.normal(size=(300, k, 37)).astype(np.float32)
+    mixed = jax.jit(kernels.mix)(x, weights, 290)
+    np.testing.assert_allclose(mixed[:290], np.einsum("tkw,tk->tw", x, weights)[:290], atol=1e-6)
+
+
 @pytest.mark.parametrize("options", cases.ATTENTION_OPTIONS, ids=lambda options: str(options["head_dim"]))
 def test_attention(kernels, options):
     cases.check_attention(kernels, **options)

@@ -8,9 +8,9 @@ import pytest
 
 import jaxllm
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import INT4
+from jaxllm.kernels.formats import INT4, MXFP4
 from jaxllm.kernels.pallas import attention, check, kernels, prompt
-from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, LinearCase
+from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, GroupedCase, LinearCase
 from jaxllm.kernels.pallas.kernels import PallasKernels
 from jaxllm.kernels.select import select_kernels
 from jaxllm.kernels.xla import XlaKernels
@@ -28,6 +28,11 @@ from tests.kernels import cases
 )
 def test_linear(format, shape):
     cases.check_linear(PallasKernels("cpu"), format, *shape)
+
+
+@pytest.mark.parametrize(("format", "tokens", "k"), [("mxfp4", 1, 4), ("bfloat16", 90, 3)])
+def test_grouped(format, tokens, k):
+    cases.check_grouped(PallasKernels("cpu"), format, tokens, k)
 
 
 @pytest.mark.parametrize("options", cases.ATTENTION_OPTIONS[:4], ids=lambda options: str(options["head_dim"]))
@@ -88,7 +93,11 @@ def test_a_model_agrees_with_the_twins(tmp_path, config, mesh, quantize):
     np.testing.assert_allclose(hidden, expected[1], atol=1e-4)
 
 
-@pytest.mark.parametrize("case", [LinearCase(INT4, "bfloat16", 16), AttentionCase(4, 2, 16, "bfloat16", 64)], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [LinearCase(INT4, "bfloat16", 16), GroupedCase(MXFP4, "bfloat16", 16), AttentionCase(4, 2, 16, "bfloat16", 64)],
+    ids=str,
+)
 def test_the_self_check_passes_in_bfloat16(case):
     assert case.error("cpu") <= TOLERANCES["bfloat16"]
 

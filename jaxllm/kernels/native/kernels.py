@@ -39,6 +39,20 @@ class NativeKernels:
         operands = _floats(x), weight.parts[0], _ints(layer), _ints(live)
         return call(*operands, path=self.path, format=_format(weight), threads=np.int32(self.threads))
 
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+        call = native_call("grouped", jax.ShapeDtypeStruct((*chosen.shape, weight.layout.rows), np.float32))
+        operands = _floats(x).reshape(-1, x.shape[-1]), weight.parts[0], _ints(chosen)
+        return call(*operands, path=self.path, format=_format(weight), threads=np.int32(self.threads))
+
+    def route(self, logits: jax.Array, k: int, renormalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
+        call = native_call("route", [jax.ShapeDtypeStruct((len(logits), k), dtype) for dtype in (np.int32, np.float32)])
+        chosen, weights = call(_floats(logits), _ints(live), path=self.path, renormalize=renormalize)
+        return chosen, weights
+
+    def mix(self, x: jax.Array, weights: jax.Array, live: jax.Array) -> jax.Array:
+        call = native_call("mix", jax.ShapeDtypeStruct((len(x), x.shape[2]), np.float32))
+        return call(_floats(x), _floats(weights), _ints(live), path=self.path, threads=np.int32(self.threads))
+
     def take(self, weight: Matrix, layer: jax.Array, ids: jax.Array) -> jax.Array:
         call = native_call("take", jax.ShapeDtypeStruct((len(ids), weight.layout.columns), np.float32))
         operands = weight.parts[0], _ints(layer), _ints(ids)

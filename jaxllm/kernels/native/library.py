@@ -13,11 +13,14 @@ import numpy as np
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import usable_cores
 
-FORMAT_CODES = ("float32", "bfloat16", "float16", "int8", "int4")  # in the order of kernels.h
+FORMAT_CODES = ("float32", "bfloat16", "float16", "int8", "int4", "mxfp4")  # in the order of kernels.h
 PATH_VARIABLE = "JAXLLM_CPU_PATH"
 PATHS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # the fastest first
 # In the order of check.cc.
-CHECKED = (*(f"{format} product" for format in FORMAT_CODES), "attention", "sampler", "quantizer", "gate or norm")
+CHECKED = (
+    *(f"{format} product" for format in FORMAT_CODES),
+    *("attention", "sampler", "quantizer", "gate or norm", "mixture of experts"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +65,7 @@ def exercise(path: str, kernel: int) -> np.ndarray:
 def disagreement(results: Callable[[int], np.ndarray]) -> str | None:
     """The first kernel whose results are not the portable path's. Each path has its own way to round to bytes."""
     for kernel, name in enumerate(CHECKED):
-        expected, tolerance = exercise("portable", kernel), 0.02 if name.startswith("int") else 1e-4
+        expected, tolerance = exercise("portable", kernel), 0.02 if name.startswith(("int", "mxfp4")) else 1e-4
         if not (abs(results(kernel) - expected) <= tolerance * abs(expected).max()).all():
             return name
     return None

@@ -18,9 +18,11 @@ def packed_shape(layout: Layout) -> tuple[int, int]:
 
 def pack(encoded: np.ndarray, layout: Layout) -> np.ndarray:
     packed, format = np.empty(packed_shape(layout), np.uint8), layout.format
-    panels, scale_bytes = -(-layout.rows // PANEL), len(packed) * PANEL * 2 if format.quantized else 0
-    body, tail = np.split(packed.reshape(-1), [packed.size - scale_bytes])
-    streams, scales = body.reshape(STREAMS, panels, -1), tail.view(np.uint16).reshape(panels, -1, PANEL)
+    panels, scale_dtype = -(-layout.rows // PANEL), format.scale_dtype if format.quantized else np.dtype(np.uint8)
+    body, tail = np.split(
+        packed.reshape(-1), [packed.size - format.quantized * len(packed) * PANEL * scale_dtype.itemsize]
+    )
+    streams, scales = body.reshape(STREAMS, panels, -1), tail.view(scale_dtype).reshape(panels, -1, PANEL)
     for row in range(0, layout.rows, PACK_ROWS):
         part, own = encoded[row : row + PACK_ROWS], slice(row // PANEL, (row + PACK_ROWS) // PANEL)
         if format.quantized:
@@ -49,8 +51,7 @@ def _float_lines(weight: np.ndarray, format: Format) -> np.ndarray:
 
 
 def _block_lines(blocks: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
-    """[rows, groups, block bytes] -> codes uint32 [panels, lines, PANEL], scales uint16 [panels, groups, PANEL]."""
-    blocks = _panels(blocks, blocks.shape[1])
-    # x86 multiplies unsigned bytes by signed ones.
-    codes = blocks[..., 2:].view(np.uint32) ^ np.uint32(0x80808080 if format == INT8 else 0)
-    return codes.reshape(len(codes), PANEL, -1).transpose(0, 2, 1), blocks.view(np.uint16)[..., 0].transpose(0, 2, 1)
+    """[rows, groups, block bytes] -> codes uint32 [panels, lines, PANEL], scales [panels, groups, PANEL]."""
+    scales, words = format.scales_and_words(_panels(blocks, blocks.shape[1]))
+    codes = words ^ np.uint32(0x80808080 if format == INT8 else 0)  # x86 multiplies unsigned bytes by signed ones
+    return codes.reshape(len(codes), PANEL, -1).transpose(0, 2, 1), scales.transpose(0, 2, 1)

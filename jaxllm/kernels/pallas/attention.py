@@ -46,7 +46,7 @@ def paged_attention(
     splits = min(
         max(_PROGRAMS // (count * kv_heads), 1), _MAX_SPLITS, pl.cdiv(batch.page_tables.shape[1] * page_size, keys)
     )
-    table = jnp.stack(tiles(batch, lengths, size, jnp.arange(count)))
+    table = jnp.stack(tiles(batch.starts, lengths, size, jnp.arange(count)))
     whole, scalars = splits == 1 and scoring.sinks is None, (jnp.int32(layer), jnp.int32(scoring.window))
     parts, weights = pl.pallas_call(
         functools.partial(_kernel, block=(rows, keys, width), cap=scoring.cap),

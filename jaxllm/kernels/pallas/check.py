@@ -12,7 +12,7 @@ from jaxllm.kernels.blocks import GROUP
 from jaxllm.kernels.formats import Format, Layout
 from jaxllm.kernels.interface import Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention
-from jaxllm.kernels.pallas.linear import fused_linear
+from jaxllm.kernels.pallas.linear import fused_grouped, fused_linear
 from jaxllm.kernels.pallas.prompt import prompt_attention
 from jaxllm.kernels.xla import XlaKernels
 
@@ -26,17 +26,26 @@ class LinearCase:
     tokens: int
 
     def error(self, platform: str) -> float:
+        inputs = *self._inputs(platform), 1, (live := self.tokens - 3)
+        twin = jax.jit(XlaKernels(platform).linear)
+        return _error(fused_linear(*inputs, interpret=platform == "cpu"), twin(*inputs), live)
+
+    def _inputs(self, platform: str) -> tuple[np.ndarray, Matrix]:
         rng, twin, (rows, groups) = np.random.default_rng(0), XlaKernels(platform), (200, 40)
-        layout, live = Layout(self.format, rows, groups * GROUP), self.tokens - 3
-        if self.format.quantized:
-            matrices = rng.integers(256, size=(2, *self.format.shape(rows, layout.columns)), dtype=np.uint8)
-            matrices[..., :2] = _normal(rng, "float16", 2, rows, groups, 1).view(np.uint8)
-        else:
-            matrices = _normal(rng, self.format.name, 2, rows, layout.columns)
-        packed = [twin.pack(matrix, layout) for matrix in matrices]
+        layout = Layout(self.format, rows, groups * GROUP)
+        packed = [
+            twin.pack(self.format.encode(_normal(rng, "float32", rows, layout.columns)), layout) for _ in range(3)
+        ]
         weight = Matrix(tuple(map(np.stack, zip(*packed, strict=True))), layout)  # type: ignore[arg-type]
-        inputs = _normal(rng, self.dtype, self.tokens, layout.columns), weight, 1, live
-        return _error(fused_linear(*inputs, interpret=platform == "cpu"), jax.jit(twin.linear)(*inputs), live)
+        return _normal(rng, self.dtype, self.tokens, layout.columns), weight
+
+
+class GroupedCase(LinearCase):
+    def error(self, platform: str) -> float:
+        """Every token chooses the last matrix, and one of the others or none."""
+        chosen = np.stack([np.arange(self.tokens) % 3 - 1, np.full(self.tokens, 2)], axis=1).astype(np.int32)
+        inputs, twin = (*self._inputs(platform), chosen), jax.jit(XlaKernels(platform).grouped)
+        return _error(fused_grouped(*inputs, interpret=platform == "cpu"), twin(*inputs), self.tokens)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import jax
 
 from jaxllm.kernels.interface import SMALL_STEP, Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention, tile_rows
-from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, LinearCase
-from jaxllm.kernels.pallas.linear import fused_linear, tile_tokens
+from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, GroupedCase, LinearCase
+from jaxllm.kernels.pallas.linear import fused_grouped, fused_linear, tile_tokens
 from jaxllm.kernels.pallas.prompt import MIN_TOKENS, prompt_attention
 from jaxllm.kernels.xla import XlaKernels
 
@@ -31,6 +31,11 @@ class PallasKernels(XlaKernels):
         if len(x) <= SMALL_STEP and self._may_use(case):  # a larger step can pay to unpack once for a tuned matmul
             return fused_linear(x, weight, layer, live, interpret=self.platform == "cpu")
         return super().linear(x, weight, layer, live)
+
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+        if self._may_use(GroupedCase(weight.layout.format, x.dtype.name, tile_tokens(len(x)))):
+            return fused_grouped(x, weight, chosen, interpret=self.platform == "cpu")
+        return super().grouped(x, weight, chosen)
 
     def attend(self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, scoring: Scoring) -> jax.Array:
         (tokens, heads, head_dim), inputs = q.shape, (q, cache, layer, batch, scoring)

@@ -23,20 +23,25 @@ struct Activations {
     uint32_t sum;                             // what the weights' zero point multiplies
   };
 
-  int columns, groups, batch;
+  int columns, groups, batches, batch;
   Group *rounded, *rests;  // [batches, groups, batch]
   uint64_t* with_rests;    // [batches, groups]: a bit for each token
   float* units;            // [tokens]
 
   Activations(int tokens, int columns) : columns(columns), groups(ceil_div(columns, kGroup)) {
-    const int batches = ceil_div(tokens, min(max<int>(kBatchBytes / (groups * sizeof(Group)), 16), kMaxBatch));
+    batches = ceil_div(tokens, min(max<int>(kBatchBytes / (groups * sizeof(Group)), 16), kMaxBatch));
     batch = ceil_div(tokens, batches);
-    const size_t masks = kRests * batches * groups, count = size_t(batches) * groups * batch;
-    with_rests = static_cast<uint64_t*>(scratch(8 * masks + (1 + kRests) * count * sizeof(Group) + tokens * sizeof(float)));
-    __builtin_memset(with_rests, 0, 8 * masks);
-    rounded = reinterpret_cast<Group*>(with_rests + masks);
-    rests = rounded + count;
-    units = reinterpret_cast<float*>(rests + kRests * count);
+  }
+
+  size_t masks() const { return size_t(kRests) * batches * groups; }
+  size_t places() const { return size_t(batches) * groups * batch; }
+  size_t bytes() const { return 8 * masks() + (1 + kRests) * places() * sizeof(Group) + batches * batch * sizeof(float); }
+
+  void work_in(void* memory) {
+    with_rests = static_cast<uint64_t*>(__builtin_memset(memory, 0, 8 * masks()));
+    rounded = reinterpret_cast<Group*>(with_rests + masks());
+    rests = rounded + places();
+    units = reinterpret_cast<float*>(rests + kRests * places());
   }
 
   void prepare(int token, const float* from) const {

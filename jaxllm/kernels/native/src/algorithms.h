@@ -5,7 +5,8 @@
 #include "attention.h"
 #include "encode.h"
 #include "linear.h"
+#include "experts.h"
 #include "rows.h"
 #include "sample.h"
 
-constexpr Path kPath = {sample, linear, attention, take, encode, swiglu, normalize};
+constexpr Path kPath = {sample, linear, attention, take, encode, swiglu, normalize, grouped, route, mix};

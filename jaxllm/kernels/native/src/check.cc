@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kRows = 70, kColumns = 160, kTokens = 50, kHeads = 2, kHeadDim = 40;
 
+enum Kernel { kAttention = kFormats, kSampler, kQuantizer, kRowWork, kExperts };  // after the product in each format
+
 struct Numbers {
   uint32_t state = 1;
 
@@ -32,17 +34,19 @@ struct Numbers {
 int exercise(const Path& path, int kernel, float* out) {
   Numbers numbers;
   std::vector<float> x = numbers.floats(kTokens * kColumns);
-  if (kernel <= kInt4) {  // one token, a few and many, and then a row
+  if (kernel < kFormats) {  // one token, a few and many, and then a row
     for (int i = 0; i < kTokens; ++i) x[i * kColumns + 3 * i] *= 6;
     Matrix weight = {nullptr, Format(kernel), kRows, kColumns};
-    const std::vector<uint16_t> data = numbers.matrix(weight.bytes());
+    std::vector<uint16_t> data = numbers.matrix(weight.bytes());
+    if (kernel == kMxfp4)
+      for (uint16_t& word : data) word = (numbers.bits() & 0x0303) | 0x7c7c;  // each byte is a modest exponent
     weight.data = reinterpret_cast<const uint8_t*>(data.data());
     float* to = out;
     for (int tokens : {1, 3, 13, kTokens}) path.linear({weight, x.data(), to, tokens, 1}), to += tokens * kRows;
     path.take(weight, kRows - 1, to);
     return to + kColumns - out;
   }
-  if (kernel == kInt4 + 1) {
+  if (kernel == kAttention) {
     constexpr int kPages = ceil_div(kTokens, kPage);
     std::vector<uint16_t> cache(kPages * 2 * kPage * kHeadDim);
     int32_t positions[kTokens], pages[kPages], starts[] = {0, kTokens};
@@ -52,7 +56,7 @@ int exercise(const Path& path, int kernel, float* out) {
                     kHeadDim, kHeadDim / 2 - 1, 0, 1});
     return kTokens * kHeads * kHeadDim;
   }
-  if (kernel == kInt4 + 2) {
+  if (kernel == kSampler) {
     const Row row = {0, 1, 2, 0.2f, 50, 0.9f, 0, 1, -1, 1};
     const int32_t zeros[2] = {}, mask[10] = {-1, 0, 0x12345678, 0, -1, 0, 0, 0x0ff0, 0, -1};
     Sample sample = {};
@@ -60,7 +64,7 @@ int exercise(const Path& path, int kernel, float* out) {
     out[0] = x[sample.token], out[1] = sample.logprob, out[2] = x[sample.top_ids[0]];
     return 3;
   }
-  if (kernel == kInt4 + 3) {
+  if (kernel == kQuantizer) {
     constexpr int kGroups = 20, kBytes = kGroups * chunk_bytes(kInt4) / kPanel;
     const float trials[] = {1, 0, 0.9f, 1};
     uint8_t blocks[kBytes];
@@ -68,10 +72,22 @@ int exercise(const Path& path, int kernel, float* out) {
     for (int i = 0; i < kBytes; ++i) out[i] = blocks[i];
     return kBytes;
   }
-  if (kernel == kInt4 + 4) {
+  if (kernel == kRowWork) {
     path.swiglu({x.data(), out, 2, kRows, 1});
     path.normalize({x.data(), out + 2 * kRows, 1e-5f, true, 1, kRows, 1});
     return 3 * kRows;
+  }
+  if (kernel == kExperts) {
+    constexpr int kCount = 5, kChoices = 2 * 8;
+    Matrix weight = {nullptr, kBfloat16, kRows, kColumns};
+    const std::vector<uint16_t> data = numbers.matrix(kCount * weight.bytes());
+    weight.data = reinterpret_cast<const uint8_t*>(data.data());
+    int32_t chosen[kChoices];
+    float weights[kChoices], products[kChoices * kRows];
+    path.route({x.data(), chosen, weights, false, kChoices / 2, kCount, 2});
+    path.grouped({weight, x.data(), chosen, products, kChoices, 2, 1});
+    path.mix({products, weights, out, kChoices / 2, 2, kRows, 1});
+    return kChoices / 2 * kRows;
   }
   return 0;
 }

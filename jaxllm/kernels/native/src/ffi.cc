@@ -50,6 +50,42 @@ ffi::Error linear(Floats x, Stack stack, Int layer, Int live, ffi::Result<Floats
   return ffi::Error::Success();
 }
 
+ffi::Error grouped(Floats x, Stack stack, Ints chosen, ffi::Result<Floats> out, std::string_view path, int32_t format,
+                   int32_t threads) {
+  const int choices = chosen.element_count(), inputs = x.dimensions()[0], rows = out->dimensions()[2];
+  if (choices % inputs) return invalid("count of inputs", inputs);
+  Grouped call = {{nullptr, Format(format), rows, int(x.dimensions()[1])}, x.typed_data(), chosen.typed_data(),
+                  out->typed_data(), choices, choices / inputs, resolve(threads)};
+  if (auto error = locate(call.weight, stack, 0); error.failure()) return error;
+  for (int i = 0; i < choices; ++i) {
+    if (call.chosen[i] >= stack.dimensions()[0]) return invalid("expert", call.chosen[i]);
+    if (call.chosen[i] < 0) std::fill_n(call.out + size_t(i) * rows, rows, 0.f);
+  }
+  resolve(path)->grouped(call);
+  return ffi::Error::Success();
+}
+
+ffi::Error route(Floats logits, Int live, ffi::Result<Ints> chosen, ffi::Result<Floats> weights, std::string_view path,
+                 bool renormalize) {
+  const int tokens = logits.dimensions()[0], experts = logits.dimensions()[1], k = chosen->dimensions()[1];
+  if (!within(k - 1, experts)) return invalid("count of experts", k);
+  std::fill_n(chosen->typed_data(), chosen->element_count(), 0);
+  std::fill_n(weights->typed_data(), weights->element_count(), 0.f);
+  resolve(path)->route({logits.typed_data(), chosen->typed_data(), weights->typed_data(), renormalize,
+                        std::clamp(*live.typed_data(), 0, tokens), experts, k});
+  return ffi::Error::Success();
+}
+
+ffi::Error mix(Floats x, Floats weights, Int live, ffi::Result<Floats> out, std::string_view path, int32_t threads) {
+  const int tokens = x.dimensions()[0], k = x.dimensions()[1], width = x.dimensions()[2];
+  if (weights.element_count() != size_t(tokens) * k) return invalid("size", weights.element_count());
+  const Mix call = {x.typed_data(), weights.typed_data(), out->typed_data(), std::clamp(*live.typed_data(), 0, tokens), k, width,
+                    resolve(threads)};
+  resolve(path)->mix(call);
+  std::fill(call.out + size_t(call.tokens) * width, call.out + out->element_count(), 0.f);
+  return ffi::Error::Success();
+}
+
 ffi::Error take(Stack stack, Int layer, Ints ids, ffi::Result<Floats> out, std::string_view path, int32_t format, int32_t rows) {
   Matrix matrix = {nullptr, Format(format), rows, int(out->dimensions()[1])};
   if (auto error = locate(matrix, stack, *layer.typed_data()); error.failure()) return error;
@@ -158,6 +194,18 @@ extern "C" void jaxllm_encode(const char* path, Format format, const float* valu
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_linear, linear,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Stack>().Arg<Int>().Arg<Int>().Ret<Floats>()
                                   .Attr<std::string_view>("path").Attr<int32_t>("format").Attr<int32_t>("threads"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_grouped, grouped,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Stack>().Arg<Ints>().Ret<Floats>()
+                                  .Attr<std::string_view>("path").Attr<int32_t>("format").Attr<int32_t>("threads"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_route, route,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Int>().Ret<Ints>().Ret<Floats>()
+                                  .Attr<std::string_view>("path").Attr<bool>("renormalize"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_mix, mix,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Int>().Ret<Floats>()
+                                  .Attr<std::string_view>("path").Attr<int32_t>("threads"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_take, take,
                               ffi::Ffi::Bind().Arg<Stack>().Arg<Int>().Arg<Ints>().Ret<Floats>()

@@ -1,8 +1,10 @@
 // The calls that each instruction set provides. Their meaning is in jaxllm/kernels/interface.py.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace jaxllm {
 
@@ -12,17 +14,18 @@ constexpr int kPage = 16;   // tokens in a page of the KV cache
 constexpr int kStreams = 4;
 constexpr int kMaxHeadDim = 512;
 
-enum Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
+enum Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kMxfp4, kFormats };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // A chunk is the unit of a packed matrix: some columns of one panel. It is made of lines, each one column of floats or
 // four bytes of codes for every row, and if it is quantized, of a scale for every row.
-constexpr bool quantized(Format format) { return format == kInt8 || format == kInt4; }
+constexpr bool quantized(Format format) { return format >= kInt8; }
+constexpr int scale_bytes(Format format) { return format == kMxfp4 ? 1 : 2 * quantized(format); }
 constexpr int chunk_columns(Format format) { return quantized(format) ? kGroup : 16; }
-constexpr int chunk_lines(Format format) { return format == kInt8 ? 8 : format == kInt4 ? 4 : 16; }
+constexpr int chunk_lines(Format format) { return format == kInt8 ? 8 : quantized(format) ? 4 : 16; }
 constexpr int line_bytes(Format format) { return kPanel * (format == kBfloat16 || format == kFloat16 ? 2 : 4); }
-constexpr int chunk_bytes(Format format) { return chunk_lines(format) * line_bytes(format) + quantized(format) * 2 * kPanel; }
+constexpr int chunk_bytes(Format format) { return chunk_lines(format) * line_bytes(format) + scale_bytes(format) * kPanel; }
 constexpr int stream_step(Format format) { return chunk_lines(format) / kStreams * line_bytes(format); }  // for a chunk
 
 // Lines are dealt in turn into kStreams runs of memory, because a core reads several runs at once faster than one.
@@ -30,7 +33,12 @@ constexpr int stream_step(Format format) { return chunk_lines(format) / kStreams
 struct Panel {
   const uint8_t* data;
   size_t stream_bytes;
-  const uint16_t* scales;  // [chunks, kPanel]
+  const uint8_t* scales;  // [chunks, kPanel]
+
+  template <Format F>
+  const uint8_t* scale(size_t chunk, size_t row) const {
+    return scales + (chunk * kPanel + row) * scale_bytes(F);
+  }
 
   template <Format F>
   const uint8_t* line(size_t chunk, size_t index) const {
@@ -49,8 +57,8 @@ struct Matrix {
 
   Panel panel(int index) const {
     const size_t first = size_t(index) * chunks(), stream_bytes = size_t(panels()) * chunks() * stream_step(format);
-    const auto* scales = reinterpret_cast<const uint16_t*>(data + kStreams * stream_bytes);
-    return {data + first * stream_step(format), stream_bytes, quantized(format) ? scales + first * kPanel : nullptr};
+    const uint8_t* scales = data + kStreams * stream_bytes;
+    return {data + first * stream_step(format), stream_bytes, scales + first * kPanel * scale_bytes(format)};
   }
 };
 
@@ -59,8 +67,44 @@ struct Linear {
   const float* x;
   float* out;
   int tokens, threads;
+  const int32_t* places = nullptr;  // each token's row of `out`, if it is not its own number
+  int sharing = 1;                  // how many rows of `out` come from one row of `x`
 
+  size_t place(int token) const { return places ? places[token] : token; }
+  const float* input(int token) const { return x + place(token) / sharing * weight.columns; }
+  float* output(int token) const { return out + place(token) * weight.rows; }
   int strips() const { return weight.panels(); }  // the tasks for each batch of tokens
+};
+
+struct Grouped {
+  Matrix weight;  // the first of a stack
+  const float* x;
+  const int32_t* chosen;  // for each row of `out`, a matrix of the stack, or -1
+  float* out;
+  int choices, sharing, threads;
+};
+
+// The numbers of the choices that are not -1, in the order of what they chose.
+inline std::vector<int32_t> by_matrix(const int32_t* chosen, int count) {
+  std::vector<int32_t> places;
+  for (int i = 0; i < count; ++i)
+    if (chosen[i] >= 0) places.push_back(i);
+  std::stable_sort(places.begin(), places.end(), [=](int a, int b) { return chosen[a] < chosen[b]; });
+  return places;
+}
+
+struct Route {
+  const float* logits;
+  int32_t* chosen;
+  float* weights;
+  bool renormalize;
+  int tokens, experts, k;
+};
+
+struct Mix {
+  const float *x, *weights;
+  float* out;
+  int tokens, k, width, threads;
 };
 
 struct Norm {
@@ -136,6 +180,9 @@ struct Path {
   void (*encode)(const Encode&);
   void (*swiglu)(const Swiglu&);
   void (*normalize)(const Norm&);
+  void (*grouped)(const Grouped&);
+  void (*route)(const Route&);
+  void (*mix)(const Mix&);
 };
 
 extern const Path kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;

@@ -40,11 +40,13 @@ struct FloatLinear : Linear {
     const int tiles = ceil_div(tokens, kTileRows);
     tile_rows = ceil_div(tokens, tiles);
     batch = tile_rows * ceil_div(tiles, ceil_div(tiles, max(kBatchBytes / (4 * width * tile_rows), 4)));
-    inputs = static_cast<float*>(scratch(sizeof(float) * tiles * tile_rows * width));
   }
 
+  size_t bytes() const { return sizeof(float) * ceil_div(tokens, tile_rows) * tile_rows * width; }
+  void work_in(void* memory) { inputs = static_cast<float*>(memory); }
+
   void prepare(int token) const {
-    const float* from = x + size_t(token) * weight.columns;
+    const float* from = input(token);
     float* tile = inputs + size_t(token - token % tile_rows) * width;
     for (int i = 0; i < width; i += kLanes)
       store(tile + blocked(token % tile_rows, i, tile_rows), load_some(from + i, weight.columns - i));
@@ -64,7 +66,7 @@ struct FloatLinear : Linear {
       const int rows = min(tile_rows, tokens - token);
       multiply(strip, {inputs + size_t(token) * width, rows, tile_rows, 0, weight.columns, sums});
       for (int row = 0; row < rows; ++row) {
-        float* to = out + size_t(token + row) * weight.rows + panel * kPanel;
+        float* to = output(token + row) + panel * kPanel;
         UNROLL for (int j = 0; j < kPanel; j += kLanes)
           store_some(to + j, load<Floats>(sums + blocked(row, j, tile_rows)), weight.rows - panel * kPanel - j);
       }
@@ -76,27 +78,44 @@ struct FloatLinear : Linear {
 #include "quantized.h"
 #include "widened.h"
 
+// A job is a product with one matrix. It is given `bytes()` to work in, prepares each token's input there, and then
+// computes in tasks: one for each strip of outputs and batch of tokens.
 template <class Job>
-void run_linear(const Linear& call) {
-  const Job job(call);
-  parallel<&Job::prepare>(int64_t(call.tokens) * call.weight.columns < kSerialInputs ? 1 : call.threads, call.tokens, job);
-  parallel<&Job::compute>(call.threads, ceil_div(call.tokens, job.batch) * job.strips(), job);
+int tasks_of(const Job& job) {
+  return ceil_div(job.tokens, job.batch) * job.strips();
 }
 
-template <Format F>
-void run_floats(const Linear& call) {
-  call.tokens < kManyTokens ? run_linear<FloatLinear<F>>(call) : run_linear<WidenedLinear<F>>(call);
+template <class Job>
+struct Kind {};
+
+// Calls `run` with the Kind of job for a format, and for so many tokens to a matrix.
+template <class Run>
+INLINE void with_job(Format format, int tokens, Run run) {
+  const bool few = tokens < kManyTokens;
+  switch (format) {
+    case kFloat32: return few ? run(Kind<FloatLinear<kFloat32>>()) : run(Kind<WidenedLinear<kFloat32>>());
+    case kBfloat16: return few ? run(Kind<FloatLinear<kBfloat16>>()) : run(Kind<WidenedLinear<kBfloat16>>());
+    case kFloat16: return few ? run(Kind<FloatLinear<kFloat16>>()) : run(Kind<WidenedLinear<kFloat16>>());
+    case kInt8: return run(Kind<QuantizedLinear<kInt8>>());
+    case kInt4: return run(Kind<QuantizedLinear<kInt4>>());
+    case kMxfp4: return run(Kind<QuantizedLinear<kMxfp4>>());
+  }
 }
+
+struct RunLinear {
+  const Linear& call;
+
+  template <class Job>
+  void operator()(Kind<Job>) const {
+    Job job(call);
+    job.work_in(scratch(job.bytes()));
+    parallel<&Job::prepare>(int64_t(call.tokens) * call.weight.columns < kSerialInputs ? 1 : call.threads, call.tokens, job);
+    parallel<&Job::compute>(call.threads, tasks_of(job), job);
+  }
+};
 
 void linear(const Linear& call) {
-  if (call.tokens == 0) return;
-  switch (call.weight.format) {
-    case kFloat32: return run_floats<kFloat32>(call);
-    case kBfloat16: return run_floats<kBfloat16>(call);
-    case kFloat16: return run_floats<kFloat16>(call);
-    case kInt8: return run_linear<QuantizedLinear<kInt8>>(call);
-    case kInt4: return run_linear<QuantizedLinear<kInt4>>(call);
-  }
+  if (call.tokens) with_job(call.weight.format, call.tokens, RunLinear{call});
 }
 
 template <Format F>
@@ -121,5 +140,6 @@ void take(const Matrix& weight, int row, float* out) {
     case kFloat16: return take_row<kFloat16>(weight, row, out);
     case kInt8: return take_row<kInt8>(weight, row, out);
     case kInt4: return take_row<kInt4>(weight, row, out);
+    case kMxfp4: return take_row<kMxfp4>(weight, row, out);
   }
 }

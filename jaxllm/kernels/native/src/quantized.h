@@ -1,6 +1,10 @@
-// The linear kernel for int8 and int4 weights, in integer arithmetic.
+// The linear kernel for quantized weights, in integer arithmetic.
 //
 // A lane holds four consecutive weights of one row, so one broadcast of four codes feeds every lane.
+
+// MXFP4's values, doubled, are whole numbers. So they are looked up as int8's codes, and multiplied as those are.
+constexpr Format arithmetic(Format format) { return format == kMxfp4 ? kInt8 : format; }
+alignas(16) constexpr uint8_t kMxfp4Codes[] = {128, 129, 130, 131, 132, 134, 136, 140, 128, 127, 126, 125, 124, 122, 120, 116};
 
 // kLanes rows of one group of a panel.
 template <Format F>
@@ -8,25 +12,29 @@ struct Block {
   const Panel& panel;
   int group, row;
 
-  INLINE const uint16_t* scale_bits() const { return panel.scales + size_t(group) * kPanel + row; }
-  INLINE Floats scales() const { return load_halves(scale_bits()); }
+  INLINE const uint16_t* scale_bits() const { return reinterpret_cast<const uint16_t*>(panel.scale<F>(group, row)); }
+
+  INLINE Floats scales() const {
+    return F == kMxfp4 ? Floats(load_bytes(panel.scale<F>(group, row)) << 23) * 0.5f : load_halves(scale_bits());
+  }
 
   INLINE Floats zero_points() const {
-    if (F == kInt8) return splat(128.f);
+    if (F != kInt4) return splat(128.f);
     return fma(to_floats(load_shorts(scale_bits()) & 15), splat(-0.25f), splat(7.5f));
   }
 
   // Unsigned, one in each byte.
   INLINE Words codes(int quad) const {
     const Words bytes = load<Words>(panel.line<F>(group, quad % chunk_lines(F)) + row * 4);
-    return F == kInt8 ? bytes : (quad < 4 ? bytes : bytes >> 4) & 0x0f0f0f0f;
+    const Words halves = (quad < 4 ? bytes : bytes >> 4) & 0x0f0f0f0f;
+    return F == kInt8 ? bytes : F == kInt4 ? halves : look_up(kMxfp4Codes, halves);
   }
 };
 
 // Some rows of one group, held in registers while every token of a batch goes past them.
 template <Format F>
 struct Unpacked {
-  using Input = typename Activations<F>::Group;
+  using Input = typename Activations<arithmetic(F)>::Group;
   static constexpr int kWidth = kRegisters / 16, kRows = kWidth * kLanes;
 
   Words weights[kWidth][kQuads];
@@ -38,7 +46,7 @@ struct Unpacked {
       scales[i] = block.scales();
       offsets[i] = scales[i] * block.zero_points();
       UNROLL for (int quad = 0; quad < kQuads; ++quad)
-        weights[i][quad] = block.codes(quad) ^ (F == kInt8 && kSignedDot ? 0x80808080 : 0);
+        weights[i][quad] = block.codes(quad) ^ (F != kInt4 && kSignedDot ? 0x80808080 : 0);
     }
   }
 
@@ -51,7 +59,7 @@ struct Unpacked {
 
   INLINE void add(const Input& input, float* sums) const {
     Ints dots[kWidth];
-    UNROLL for (Ints& sum : dots) sum = F == kInt8 ? Ints(splat(input.sum)) : Ints{};
+    UNROLL for (Ints& sum : dots) sum = F != kInt4 ? Ints(splat(input.sum)) : Ints{};
     UNROLL for (int quad = 0; quad < kQuads; ++quad) UNROLL for (int i = 0; i < kWidth; ++i) {
       Ints sum = add_quad(dots[i], weights[i][quad], input, quad);
       SETTLE(sum);
@@ -68,19 +76,20 @@ struct Unpacked {
 };
 
 template <Format F>
-struct QuantizedLinear : Linear, Activations<F> {
-  using Activations<F>::batch, Activations<F>::groups;
+struct QuantizedLinear : Linear, Activations<arithmetic(F)> {
+  using Inputs = Activations<arithmetic(F)>;
+  using Inputs::batch, Inputs::groups;
 
-  explicit QuantizedLinear(const Linear& call) : Linear(call), Activations<F>(call.tokens, call.weight.columns) {}
+  explicit QuantizedLinear(const Linear& call) : Linear(call), Inputs(call.tokens, call.weight.columns) {}
 
-  void prepare(int token) const { Activations<F>::prepare(token, x + size_t(token) * weight.columns); }
+  void prepare(int token) const { Inputs::prepare(token, input(token)); }
 
   // Prefetches one of `parts` parts of a group that is some way ahead.
   static INLINE void fetch(const Panel& panel, int group, int part, int parts) {
     constexpr int kLines = kStreams * stream_step(F) / 64;
     UNROLL for (int i = part * kLines / parts; i < (part + 1) * kLines / parts; ++i)
       prefetch(panel.line<F>(group, i % kStreams) + i / kStreams * 64 + kPrefetchBytes);
-    if (part == 0) prefetch(panel.scales + size_t(group) * kPanel + kPrefetchBytes / 2);
+    if (part == 0) prefetch(panel.scale<F>(group, 0) + kPrefetchBytes);
   }
 
   // A core has room for few cache misses, and asking for a whole group at once would stall it with arithmetic left to
@@ -110,15 +119,15 @@ struct QuantizedLinear : Linear, Activations<F> {
 
   void compute(int task) const {
     const int index = task % weight.panels(), first = task / weight.panels() * batch, count = min(batch, tokens - first);
-    alignas(64) float sums[Activations<F>::kMaxBatch * kPanel];
+    alignas(64) float sums[Inputs::kMaxBatch * kPanel];
     for (int i = 0; i < count * kPanel; i += kLanes) store(sums + i, Floats{});
     const Panel panel = weight.panel(index);
-    if constexpr (F == kInt4) add_groups<0>(panel, first, count, sums);  // whose arithmetic already takes the longer
+    if constexpr (F != kInt8) add_groups<0>(panel, first, count, sums);  // whose arithmetic already takes the longer
     else if (count >= 4) add_groups<4>(panel, first, count, sums);
     else if (count >= 2) add_groups<2>(panel, first, count, sums);
     else add_groups<1>(panel, first, count, sums);
     for (int i = 0; i < count; ++i) {
-      float* to = out + size_t(first + i) * weight.rows + index * kPanel;
+      float* to = output(first + i) + index * kPanel;
       UNROLL for (int j = 0; j < kPanel; j += kLanes)
         store_some(to + j, load<Floats>(sums + i * kPanel + j) * this->units[first + i], weight.rows - index * kPanel - j);
     }

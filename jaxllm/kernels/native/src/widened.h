@@ -25,13 +25,14 @@ struct WidenedLinear : Linear {
   explicit WidenedLinear(const Linear& call) : Linear(call), patches(ceil_div(weight.columns, kInputs)) {
     const int tiles = ceil_div(tokens, kRows), batches = ceil_div(tiles, kMaxTiles);
     batch = ceil_div(tiles, batches) * kRows;
-    inputs = static_cast<float*>(scratch(sizeof(float) * batches * batch * patches * kInputs));
   }
 
+  size_t bytes() const { return sizeof(float) * ceil_div(tokens, batch) * batch * patches * kInputs; }
+  void work_in(void* memory) { inputs = static_cast<float*>(memory); }
   int strips() const { return ceil_div(weight.rows, kOutputs); }
 
   void prepare(int token) const {
-    const float* from = x + size_t(token) * weight.columns;
+    const float* from = input(token);
     float* to = inputs + size_t(token - token % batch) * patches * kInputs + token % batch / kRows * kTileFloats;
     for (int start = 0; start < weight.columns; start += kInputs, to += batch * kInputs)
       UNROLL for (int i = 0; i < kInputs; i += kLanes)
@@ -70,7 +71,7 @@ struct WidenedLinear : Linear {
       }
     }
     for (int row = 0; row < count; ++row) {
-      float* to = out + size_t(first + row) * weight.rows + output;
+      float* to = Linear::output(first + row) + output;
       UNROLL for (int i = 0; i < kOutputs; i += kLanes)
         store_some(to + i, load<Floats>(sums[row / kRows] + blocked(row % kRows, i, kRows)), weight.rows - output - i);
     }

@@ -10,7 +10,11 @@ def reference(model):
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        str(model), dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        str(model),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(report.values()), report
     return loaded.eval().requires_grad_(False)

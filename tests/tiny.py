@@ -42,7 +42,7 @@ def write_model(folder, config, *, seed=0, dtype="float32", tokenizer=True, **ch
     """The weights are large enough that a wrong position, bias or norm shows in the logits."""
     from jaxllm.models.hf_config import read_config
     from jaxllm.models.registry import build_model
-    from jaxllm.weights.tensors import declared_tensors
+    from jaxllm.weights.declared import declared_tensors
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

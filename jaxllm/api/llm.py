@@ -65,7 +65,8 @@ class LLM(Methods):
         """The PartitionSpec of each parameter, by its dotted path in the model."""
         from jaxllm.mesh.rules import partition_spec
 
-        return {path: partition_spec(*d.axes) for path, d in self._runner.network.model.declarations().items()}
+        model, rules = self._runner.network.model, self._runner.network.plan.rules
+        return {path: partition_spec(*d.axes, rules=rules) for path, d in model.declarations().items()}
 
     @property
     def _runner(self) -> Any:

@@ -91,5 +91,12 @@ class Settings:
             raise self.wrong(key, "a positive number from 1e-18 to 1e18")
         return float(value)
 
+    def over(self, **defaults: Any) -> "Settings":
+        """With values for the keys that the file leaves out. Its nulls stay."""
+        return Settings(defaults | self.values, self.origin)
+
+    def changed(self, **values: Any) -> "Settings":
+        return Settings(self.values | values, self.origin)
+
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key, {}, dict, "an object"), f"{self.origin}, in {key}")

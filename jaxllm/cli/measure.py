@@ -49,9 +49,8 @@ def measure(llm: LLM, options: Options, work: Workload) -> dict[str, Any]:
     runner.compile_all(heads=False)  # which shapes the load test meets depends on its timing
     with progress("Measuring"):
         rates, bandwidth = _rates(llm, work, llm.config.vocab_size), memory_bandwidth(llm, options.threads)
-    # A token reads the head, but only one row of the embedding: as much as a model that ties them holds.
-    config, held = replace(llm.config, tie_word_embeddings=True), replace(options, quantize=runner.description.quantize)
-    read = shares(config, held, plan_model(config, MeshShape(1, 1)), runner.description.platform)[0].weights
+    config, held = llm.config, replace(options, quantize=runner.description.quantize)
+    read = shares(config, held, plan_model(config, MeshShape(1, 1)), runner.description.platform)[0].read
     return {
         "model": public_name(options.model),
         **{name: getattr(runner.description, name) for name in _RUNTIME},

@@ -23,8 +23,9 @@ from jaxllm.runner.opening import open_model
 MAX_DEVICES = 1024
 _GFLOPS = 5e8  # a weight times a token is two operations
 _CPU_PACE, _ACCELERATOR_PACE = Pace(2e10, 1e11), Pace(1e12, 5e13)
-_USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers sync_dtype revision draft_model"
-_COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "KV/token", "KV tokens", "sent/token", "")
+_USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers partition_rules"
+_USED += " sync_dtype revision draft_model"
+_COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "read/token", "KV/token", "KV tokens", "sent/token", "")
 
 
 @click.command()
@@ -100,6 +101,9 @@ def command(
         if held == "bfloat16" and not config.dtype:
             held = "16-bit weights assumed: its config names no dtype"
         click.echo(f"Model:   {public_name(options.model)} ({config.num_hidden_layers} layers, {held})")
+        if mixture := config.mixture:
+            kept = f", held as {mixture.format}" if mixture.format and held != "float32" else ""
+            click.echo(f"Experts: {mixture.experts} in a layer, of which a token uses {mixture.chosen}{kept}")
         click.echo(f"Devices: {len(devices)} x {platform}, {per_host} to a host (--platform, --devices-per-host)")
         if opened.draft:
             click.echo(f"Draft:   {opened.draft.source.name}, with {format_size(opened.draft_bytes)} of device 0")
@@ -131,7 +135,7 @@ def _rows(placement: Placement, devices: Sequence[Device]) -> Iterator[tuple[str
     figures = {
         index: (
             str(len(share.layers)),
-            *map(format_size, (share.weights, share.padding, share.kv_per_token)),
+            *map(format_size, (share.weights, share.padding, share.read, share.kv_per_token)),
             f"{share.kv_tokens(devices[index].memory):,}",
             format_size(share.sent),
         )

@@ -1,7 +1,7 @@
 """MXFP4, the four-bit floats of the Open Compute Project's microscaling formats, in which gpt-oss is published.
 
-A block is an exponent byte and then 16 bytes, with code i in the low half of byte i and code i + 16 in the high half, as
-in int4. A weight is VALUES[code] * 2 ** (exponent - 127).
+A block is an exponent byte and then 16 bytes, with code i in the low half of byte i and code i + 16 in the high half,
+as in int4. A weight is VALUES[code] * 2 ** (exponent - 127).
 """
 
 import ml_dtypes

@@ -14,6 +14,18 @@ class Rope:
     short_length: int = 0
 
 
+@dataclass(frozen=True)
+class Mixture:
+    """The experts that take the place of the MLP."""
+
+    experts: int  # in a layer
+    chosen: int  # by each token
+    intermediate_size: int  # of one expert
+    renormalize: bool = True  # the weights of the chosen experts add up to 1
+    layers: tuple[int, ...] | None = None  # that have experts, if some have a plain MLP
+    format: str | None = None  # of their matrices, if the config says that they are published quantized
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A model's settings, under the names that transformers gives them for Llama. An architecture may subclass it."""
@@ -32,6 +44,7 @@ class ModelConfig:
     max_position_embeddings: int
     tie_word_embeddings: bool
     embedding_size: int = 0  # by default hidden_size, from which it differs in OPT-350m's layout
+    mixture: Mixture | None = None
 
     # What `attend` does.
     windows: tuple[int, ...] = ()  # for each layer, how many tokens a token sees, itself included; by default 0: all
@@ -48,6 +61,7 @@ class ModelConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    score_scale: float = 0.0  # of attention's scores, if it is not head_dim ** -0.5
     norm_first: bool = True  # False puts each norm after its residual sum
     final_norm: bool = True
     residual_from_norm: bool = False  # the residual is taken after the norm, not before it

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from jaxllm.mesh.rules import Axis
+
 # Which stages hold a parameter: each for its own layers, the first, the last, or the first and the last.
 Place = Literal["layers", "first", "last", "ends"]
 
@@ -14,7 +16,8 @@ class Stored:
     name: str  # without the model's prefix; {} stands for the layer
     rows: str | tuple[str, ...]  # the logical axis of its outputs, or several if it holds several projections
     transposed: bool = False  # it is saved as [inputs, outputs]
-    interleaved: bool = False  # its projections take turns for each KV head, and do not follow one another whole
+    interleaved: bool = False  # its projections take turns: for each KV head, or in an MLP row by row
+    pieces: tuple[str, ...] = ()  # of the experts' tensor: names under which files may keep each {expert}'s projections
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -32,6 +35,8 @@ class Declaration:
     columns: str | None = None  # the logical axis of a matrix's inputs
     role: str | None = None  # tells the quantizer what a matrix does; None is never quantized
     place: Place = "layers"
+    layers: tuple[int, ...] | None = None  # that have it, if not all do
+    experts: bool = False  # its one tensor is a stack of the experts', and a layer has a slot for each
 
     def __post_init__(self) -> None:
         for tensor in self.tensors:
@@ -45,6 +50,11 @@ class Declaration:
         return tuple(axis for tensor in fused for axis in tensor.axes)
 
     @property
-    def axes(self) -> tuple[str, ...]:
+    def axes(self) -> tuple[Axis, ...]:
         """Of the stack, for its PartitionSpec."""
-        return ("layers" if self.place == "layers" else "ends", self.rows[0], *([self.columns] if self.columns else []))
+        slots = ("layers", "experts") if self.experts else "layers" if self.place == "layers" else "ends"
+        return slots, self.rows[0], *([self.columns] if self.columns else [])
+
+    def among(self, layers: range) -> list[int]:
+        """Those of some layers that have it."""
+        return [layer for layer in layers if self.layers is None or layer in self.layers]

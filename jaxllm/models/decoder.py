@@ -1,7 +1,9 @@
 """What an architecture provides: its config reading, its parameters with their checkpoint names, and its maths."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, Protocol, Self
 
 import jax
@@ -13,6 +15,10 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.declarations import Declaration
 from jaxllm.models.layers import Vocabulary
 from jaxllm.models.shard import Shard
+
+# A multimodal checkpoint has the text model's tensors under this, and beside them those that read pictures.
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")
+_NOT_TEXT = ("vision_tower.*", "multi_modal_projector.*")
 
 
 class Attend(Protocol):
@@ -32,6 +38,8 @@ class Decoder(nnx.Module):
 
     prefix: ClassVar[str]  # of its tensors' names, in checkpoints that have one
     ignored: ClassVar[tuple[str, ...]] = ()  # patterns, as in fnmatch, for saved buffers that follow from the config
+    renamed: ClassVar[tuple[tuple[str, str], ...]] = ()  # a part of a name in files, and what is declared in its place
+    quantized_with: ClassVar[str | None] = None  # the quant_method in which it is published
     default_eos_token_ids: ClassVar[tuple[int, ...]] = ()  # for a config that names none
     config: ModelConfig
     vocabulary: Vocabulary
@@ -60,7 +68,8 @@ class Decoder(nnx.Module):
 
     def axis_sizes(self) -> dict[str, int]:
         """The size of each logical axis. An architecture may change or add some; its own are never split."""
-        config = self.config
+        config, mixture = self.config, self.config.mixture
+        count, size = (mixture.experts, mixture.intermediate_size) if mixture else (0, 0)
         return {
             "vocab": config.vocab_size,
             "embedding": config.embedding_size,
@@ -71,6 +80,7 @@ class Decoder(nnx.Module):
             "head_count": config.num_attention_heads,
             "head_dim": config.head_dim,
             "mlp": config.intermediate_size,
+            **({"experts": count, "router": count, "expert_mlp": size} if mixture else {}),
         }
 
     # The rest is the same for every architecture.
@@ -79,18 +89,28 @@ class Decoder(nnx.Module):
         """Each [tokens, heads * head_dim] -> [tokens, heads, head_dim], for as many heads as this device has."""
         return [x.reshape(len(x), -1, self.config.head_dim) for x in projections]
 
+    def declared_name(self, saved: str) -> str | None:
+        """What the declarations would call a tensor of a file, or None if it is one to ignore."""
+        name = _TEXT_MODEL.sub("", saved).removeprefix(self.prefix)
+        for old, new in self.renamed:
+            name = name.replace(old, new)
+        return None if any(fnmatchcase(name, pattern) for pattern in (*self.ignored, *_NOT_TEXT)) else name
+
     def declarations(self) -> dict[str, Declaration]:
         """By each parameter's dotted path in the model."""
         return {_dotted(path): weight.declaration for path, weight in nnx.to_flat_state(nnx.state(self))}
 
     def dimensions(self) -> Dimensions:
-        sizes = self.axis_sizes()
-        in_a_layer = sum(
-            sum(sizes[axis] for axis in matrix.rows) * sizes[matrix.columns]
+        sizes, layers, mixture = self.axis_sizes(), range(self.config.num_hidden_layers), self.config.mixture
+        work = sum(  # the weights that one token is multiplied with
+            sum(sizes[axis] for axis in matrix.rows)
+            * sizes[matrix.columns]
+            * len(matrix.among(layers))
+            * (mixture.chosen if mixture and matrix.experts else 1)
             for matrix in self.declarations().values()
             if matrix.columns and matrix.place == "layers"
         )
-        return Dimensions(sizes, self.config.num_hidden_layers, sizes["vocab"] * sizes["embedding"] / in_a_layer)
+        return Dimensions(sizes, len(layers), sizes["vocab"] * sizes["embedding"] * len(layers) / work)
 
     def bind(self, params: Mapping[str, Any]) -> Self:
         """A copy of the model that holds `params`, which has the keys of `declarations`."""

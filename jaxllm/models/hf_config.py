@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.registry import ARCHITECTURES, architecture
+from jaxllm.models.registry import ARCHITECTURES, MULTIMODAL, architecture
 from jaxllm.models.settings import require
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ _FIXED: dict[str, object] = {
     "rope_interleaved": False,
     "use_mrope": False,
 }
+_QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 
 
 def read_config(file: Callable[[str], Path | None]) -> ModelConfig:
@@ -37,13 +38,15 @@ def read_config(file: Callable[[str], Path | None]) -> ModelConfig:
         raise InvalidArgument("the model has no config.json; give a Hugging Face model or a converted checkpoint")
     config = Settings.read(path)
     model_type = _model_type(config)
-    _refuse_quantized(config, file)
+    if model_type in MULTIMODAL:
+        config, model_type = _text_model(config, MULTIMODAL[model_type]), MULTIMODAL[model_type]
+    decoder = architecture(model_type)
+    _refuse_quantized(config, file, decoder.quantized_with)
     for key, value in _FIXED.items():
         require(config, key, value)
     if "AutoModelForCausalLM" in config.section("auto_map").values:
         log.warning("%s names the model's own code in auto_map; jaxllm runs its built-in architecture instead", path)
 
-    decoder = architecture(model_type)
     model = decoder.read_config(config)
     dtype = config.text("dtype", config.text("torch_dtype", "")).removeprefix("torch.")
     ends = _end_tokens(config, Settings.read(file("generation_config.json")))
@@ -60,23 +63,35 @@ def read_config(file: Callable[[str], Path | None]) -> ModelConfig:
 def _model_type(config: Settings) -> str:
     """`architectures` names classes, such as GPT2LMHeadModel. They tell a language model from a classifier."""
     classes = [str(name) for name in config.get("architectures", [], list, "a list of class names")]
-    families = [re.sub("(forcausallm|lmheadmodel|model)$", "", name.lower()) for name in classes]
+    families = [
+        re.sub("(forcausallm|forconditionalgeneration|lmheadmodel|model)$", "", name.lower()) for name in classes
+    ]
     model_type = config.text("model_type", families[0] if families else None).lower()
-    known = {name.replace("_", "") for name in ARCHITECTURES}
-    if model_type not in ARCHITECTURES or (families and known.isdisjoint(families)):
+    types = sorted((*ARCHITECTURES, *MULTIMODAL))
+    known = {name.replace("_", "") for name in types}
+    if model_type not in types or (families and known.isdisjoint(families)):
         found = f"{classes[0]} (model_type {model_type})" if classes else model_type
         raise config.error(
-            f"the architecture {found:.120} is not supported; "
-            f"use a causal language model of type {', '.join(ARCHITECTURES)}"
+            f"the architecture {found:.120} is not supported; use a causal language model of type {', '.join(types)}"
         )
     return model_type
 
 
-def _refuse_quantized(config: Settings, file: Callable[[str], Path | None]) -> None:
+def _text_model(config: Settings, model_type: str) -> Settings:
+    """The text model's part of a multimodal config, with what the whole says of its weights and its end tokens."""
+    text = config.section("text_config")
+    require(text, "model_type", model_type)
+    shared = ("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "auto_map", *_QUANTIZATION)
+    return text.changed(**{key: config.values[key] for key in shared if config.has(key)})
+
+
+def _refuse_quantized(config: Settings, file: Callable[[str], Path | None], allowed: str | None) -> None:
     way_out = "use the original, unquantized model with --quantize int8 or int4"
-    for key in ("quantization_config", "compression_config", "quantization"):
+    for key in _QUANTIZATION:
         if scheme := config.values.get(key):
             method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
+            if allowed and (key, method) == ("quantization_config", allowed):
+                continue
             name = str(method).upper() if method else "another tool"
             raise config.error(f"{key} says that the weights were quantized with {name:.40}; {way_out}")
     # Early GPTQ and AWQ models say so only in a file of their own.

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.rules import RULES
 from jaxllm.models.declarations import Declaration, Place, Stored
 from jaxllm.models.shard import Shard
@@ -18,6 +20,14 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
+
+
+def gate(x: jax.Array, activation: str, kernels: Kernels, live: jax.Array) -> jax.Array:
+    """[tokens, 2 * width] -> the activation of the first half, times the second."""
+    if activation == "silu":
+        return kernels.swiglu(x, live)
+    first, second = jnp.split(x, 2, axis=1)
+    return ACTIVATIONS[activation](first) * second
 
 
 class Weight(nnx.Param):
@@ -31,18 +41,39 @@ def _weight(tensors: tuple[Stored, ...], suffix: str, **fields: Any) -> Weight:
     return Weight(None, declaration=Declaration(named, **fields))
 
 
+class Vector(nnx.Module):
+    """A parameter with one value for each entry of an axis, in each layer. `name` is its whole name."""
+
+    def __init__(self, name: str, axis: str) -> None:
+        self.values = Weight(None, declaration=Declaration((Stored(name, axis),)))
+
+    def __call__(self, shard: Shard) -> jax.Array:
+        return self.values.get_value()[shard.slot]
+
+
 class Linear(nnx.Module):
     """One projection, or several of the same input, which are fused into one matrix."""
 
-    def __init__(self, *tensors: Stored, columns: str, role: str, bias: bool = False, place: Place = "layers") -> None:
-        self.weight = _weight(tensors, "weight", columns=columns, role=role, place=place)
-        self.bias = _weight(tensors, "bias", place=place) if bias else None
+    def __init__(
+        self,
+        *tensors: Stored,
+        columns: str,
+        role: str | None,
+        bias: bool = False,
+        place: Place = "layers",
+        layers: tuple[int, ...] | None = None,
+    ) -> None:
+        self.weight = _weight(tensors, "weight", columns=columns, role=role, place=place, layers=layers)
+        self.bias = _weight(tensors, "bias", place=place, layers=layers) if bias else None
 
     def __call__(self, x: jax.Array, shard: Shard) -> jax.Array:
-        y = shard.linear(x, self.weight.get_value(), self.weight.declaration.axes[-1])
-        if self.bias is not None:
-            y += self.bias.get_value()[shard.slot][None]
-        return y.astype(shard.dtype)
+        return self.unrounded(x, shard).astype(shard.dtype)
+
+    def unrounded(self, x: jax.Array, shard: Shard) -> jax.Array:
+        """The output as float32."""
+        shard = shard.among(self.weight.declaration.layers)
+        y = shard.linear(x, self.weight.get_value(), self.weight.declaration.columns or "")
+        return y if self.bias is None else y + self.bias.get_value()[shard.slot][None]
 
     def split(self, x: jax.Array, shard: Shard) -> list[jax.Array]:
         """The output of each projection."""
@@ -50,16 +81,14 @@ class Linear(nnx.Module):
 
     def gated(self, x: jax.Array, activation: str, shard: Shard) -> jax.Array:
         """Of two projections of one size: the activation of the first, times the second."""
-        if activation == "silu":
-            return shard.kernels.swiglu(self(x, shard), shard.live)
-        gate, up = self.split(x, shard)
-        return ACTIVATIONS[activation](gate) * up
+        return gate(self(x, shard), activation, shard.kernels, shard.live)
 
 
 class RMSNorm(nnx.Module):
     """Over x's last dimension, which is the logical `axis`."""
 
     centred = False
+    offset = 0  # added to the stored weights
 
     def __init__(
         self, name: str, eps: float, axis: str = "hidden", place: Place = "layers", bias: bool = False
@@ -70,7 +99,10 @@ class RMSNorm(nnx.Module):
         self.bias = _weight((Stored(name, axis),), "bias", place=place) if bias else None
 
     def __call__(self, x: jax.Array, shard: Shard) -> jax.Array:
-        x = shard.kernels.normalize(x, self.eps, self.centred, shard.live) * self.weight.get_value()[shard.slot]
+        weight = self.weight.get_value()[shard.slot]
+        x = shard.kernels.normalize(x, self.eps, self.centred, shard.live) * (
+            weight + self.offset if self.offset else weight
+        )
         return (x if self.bias is None else x + self.bias.get_value()[shard.slot]).astype(shard.dtype)
 
 
@@ -94,16 +126,17 @@ class Positions(nnx.Module):
 class Vocabulary(nnx.Module):
     """The embedding and the output head. They share one array: the first stage holds one, and the last the other.
 
-    Checkpoints name the `head` without the model's prefix.
+    Checkpoints name the `head` without the model's prefix. `scale` multiplies the embeddings.
     """
 
-    def __init__(self, embedding: str, tied: bool, head: str = "lm_head") -> None:
+    def __init__(self, embedding: str, tied: bool, head: str = "lm_head", scale: float = 1.0) -> None:
+        self.scale = scale
         self.embedding_name, self.head_name = f"{embedding}.weight", f"{head}.weight"
         tensors = Stored(embedding, "vocab"), Stored(embedding if tied else head, "vocab")
         self.weight = _weight(tensors, "weight", columns="embedding", role="vocab", place="ends")
 
     def embed(self, ids: jax.Array, shard: Shard) -> jax.Array:
-        return shard.lookup(self.weight.get_value(), "vocab", ids).astype(shard.dtype)
+        return (shard.lookup(self.weight.get_value(), "vocab", ids) * self.scale).astype(shard.dtype)
 
     def logits(self, x: jax.Array, shard: Shard) -> jax.Array:
         return shard.logits(x, self.weight.get_value())

@@ -1,7 +1,7 @@
 """Llama: RMS norms, rotary positions, grouped queries and a gated MLP. Its descendants subclass it."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 
@@ -14,11 +14,14 @@ from jaxllm.models.rope import read_rope
 from jaxllm.models.settings import MAX_HEAD_DIM, MAX_LAYERS, even_head_dim, read_activation, read_kv_heads
 from jaxllm.models.shard import Shard
 
+ATTENTION, MLP = "layers.{}.self_attn.", "layers.{}.mlp."
+
 
 class Llama(Decoder):
     prefix = "model."
     ignored = ("*.rotary_emb.inv_freq", "*.rotary_emb.cos_cached", "*.rotary_emb.sin_cached")
     default_eos_token_ids: ClassVar[tuple[int, ...]] = (2,)
+    norm: ClassVar[type[RMSNorm]] = RMSNorm
 
     @classmethod
     def read_config(cls, settings: Settings) -> ModelConfig:
@@ -28,14 +31,20 @@ class Llama(Decoder):
 
     @staticmethod
     def read_family_config(
-        settings: Settings, positions: int, kv_heads: int | None = None, head_dim: int | None = None
+        settings: Settings,
+        positions: int,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
+        **rope_options: Any,
     ) -> ModelConfig:
-        """What Llama and its descendants share. The arguments are the architecture's defaults."""
+        """What Llama and its descendants share. The arguments are the architecture's defaults, and `read_rope`'s."""
         hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
         if head_dim is None and not settings.has("head_dim"):
             head_dim = even_head_dim(settings, hidden, heads)
         head_dim = settings.size("head_dim", head_dim, most=MAX_HEAD_DIM)
-        rope, positions = read_rope(settings, head_dim, settings.size("max_position_embeddings", positions))
+        rope, positions = read_rope(
+            settings, head_dim, settings.size("max_position_embeddings", positions), **rope_options
+        )
         return ModelConfig(
             vocab_size=settings.size("vocab_size"),
             hidden_size=hidden,
@@ -54,38 +63,47 @@ class Llama(Decoder):
 
     def __init__(self, config: ModelConfig) -> None:
         self.config, eps = config, config.norm_eps
-        attention, mlp = "layers.{}.self_attn.", "layers.{}.mlp."
         self.vocabulary = Vocabulary("embed_tokens", config.tie_word_embeddings)
-        self.attention_norm = RMSNorm("layers.{}.input_layernorm", eps)
+        self.attention_norm = self.norm("layers.{}.input_layernorm", eps)
         self.qkv = Linear(
-            Stored(attention + "q_proj", "heads"),
-            Stored(attention + "k_proj", "kv_heads"),
-            Stored(attention + "v_proj", "kv_heads"),
+            Stored(ATTENTION + "q_proj", "heads"),
+            Stored(ATTENTION + "k_proj", "kv_heads"),
+            Stored(ATTENTION + "v_proj", "kv_heads"),
             columns="hidden",
             role="qkv",
             bias=config.qkv_bias,
         )
         if config.qk_norm:
-            self.q_norm = RMSNorm(attention + "q_norm", eps, axis="head_dim")
-            self.k_norm = RMSNorm(attention + "k_norm", eps, axis="head_dim")
-        self.out = Linear(Stored(attention + "o_proj", "hidden"), columns="heads", role="out", bias=config.out_bias)
-        self.mlp_norm = RMSNorm("layers.{}.post_attention_layernorm", eps)
-        self.gate_up = Linear(
-            Stored(mlp + "gate_proj", "mlp"),
-            Stored(mlp + "up_proj", "mlp"),
-            columns="hidden",
-            role="up",
-            bias=config.mlp_bias,
-        )
-        self.down = Linear(Stored(mlp + "down_proj", "hidden"), columns="mlp", role="down", bias=config.mlp_bias)
-        self.final_norm = RMSNorm("norm", eps, place="last")
+            self.q_norm = self.norm(ATTENTION + "q_norm", eps, axis="head_dim")
+            self.k_norm = self.norm(ATTENTION + "k_norm", eps, axis="head_dim")
+        self.out = Linear(Stored(ATTENTION + "o_proj", "hidden"), columns="heads", role="out", bias=config.out_bias)
+        self.mlp_norm = self.norm("layers.{}.post_attention_layernorm", eps)
+        self.declare_mlp()
+        self.final_norm = self.norm("norm", eps, place="last")
+
+    def declare_mlp(self) -> None:
+        self.declare_plain_mlp(None)
+
+    def declare_plain_mlp(self, layers: tuple[int, ...] | None) -> None:
+        bias, gate, up = self.config.mlp_bias, Stored(MLP + "gate_proj", "mlp"), Stored(MLP + "up_proj", "mlp")
+        self.gate_up = Linear(gate, up, columns="hidden", role="up", bias=bias, layers=layers)
+        self.down = Linear(Stored(MLP + "down_proj", "hidden"), columns="mlp", role="down", bias=bias, layers=layers)
 
     def block(self, x: jax.Array, attend: Attend, shard: Shard) -> jax.Array:
-        q, k, v = self.split_heads(self.qkv.split(self.attention_norm(x, shard), shard))
-        if self.config.qk_norm:
+        x += self.attention(self.attention_norm(x, shard), attend, shard)
+        return x + self.mlp(self.mlp_norm(x, shard), shard)
+
+    def attention(self, x: jax.Array, attend: Attend, shard: Shard) -> jax.Array:
+        config = self.config
+        q, k, v = self.split_heads(self.qkv.split(x, shard))
+        if config.qk_norm:
             q, k = self.q_norm(q, shard), self.k_norm(k, shard)
-        x += self.out(attend(q, k, v), shard)
-        return x + self.down(self.gate_up.gated(self.mlp_norm(x, shard), self.config.activation, shard), shard)
+        if config.score_scale:
+            q *= config.score_scale * config.head_dim**0.5  # which `attend` divides by
+        return self.out(attend(q, k, v), shard)
+
+    def mlp(self, x: jax.Array, shard: Shard) -> jax.Array:
+        return self.down(self.gate_up.gated(x, self.config.activation, shard), shard)
 
     def leave(self, x: jax.Array, shard: Shard) -> jax.Array:
         return self.final_norm(x, shard)

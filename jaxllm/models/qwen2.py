@@ -19,4 +19,6 @@ class Qwen2(Llama):
     @staticmethod
     def read_late_windows(settings: Settings, layers: int) -> tuple[int, ...]:
         first = settings.size("max_window_layers", 28, least=0)
-        return read_windows(settings, layers, 4096, settings.flag("use_sliding_window", False), first)
+        return read_windows(
+            settings, layers, 4096, settings.flag("use_sliding_window", False), lambda layer: layer >= first
+        )

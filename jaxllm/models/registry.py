@@ -17,7 +17,19 @@ ARCHITECTURES = {
     "bloom": "jaxllm.models.bloom:Bloom",
     "opt": "jaxllm.models.opt:Opt",
     "gpt2": "jaxllm.models.gpt2:Gpt2",
+    "gpt_neox": "jaxllm.models.gpt_neox:GptNeox",
+    "gemma2": "jaxllm.models.gemma2:Gemma2",
+    "gemma3_text": "jaxllm.models.gemma3:Gemma3",
+    "phi3": "jaxllm.models.phi3:Phi3",
+    "granite": "jaxllm.models.granite:Granite",
+    "smollm3": "jaxllm.models.smollm3:SmolLM3",
+    "olmo2": "jaxllm.models.olmo2:Olmo2",
+    "mixtral": "jaxllm.models.mixtral:Mixtral",
+    "qwen3_moe": "jaxllm.models.qwen3_moe:Qwen3Moe",
+    "granitemoe": "jaxllm.models.granite_moe:GraniteMoe",
+    "gpt_oss": "jaxllm.models.gpt_oss:GptOss",
 }
+MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # and the type of the text model that is read out of each
 
 
 def architecture(model_type: str) -> type["Decoder"]:

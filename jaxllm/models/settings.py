@@ -1,6 +1,7 @@
 """Readers for the settings of config.json that many architectures have. Each checks what it reads."""
 
 import json
+from collections.abc import Callable
 
 from jaxllm.base.jsonfile import Settings
 
@@ -36,6 +37,14 @@ def read_activation(settings: Settings, key: str, default: str) -> str:
     return _ACTIVATIONS[name]
 
 
+def read_layers(settings: Settings, key: str) -> list[int]:
+    """A list of whole numbers, by default empty."""
+    values = settings.get(key, [], list, "a list of whole numbers")
+    if not all(isinstance(value, int) for value in values):
+        raise settings.wrong(key, "a list of whole numbers")
+    return values
+
+
 def even_head_dim(settings: Settings, hidden: int, heads: int) -> int:
     """For a model whose heads share the hidden size equally."""
     if hidden % heads or hidden // heads > MAX_HEAD_DIM:
@@ -53,13 +62,17 @@ def read_kv_heads(settings: Settings, heads: int, default: int | None = None) ->
 
 
 def read_windows(
-    settings: Settings, layers: int, default: int | None, enabled: bool = True, first: int = 0
+    settings: Settings,
+    layers: int,
+    default: int | None,
+    enabled: bool = True,
+    slides: Callable[[int], bool] = lambda layer: True,
 ) -> tuple[int, ...]:
-    """Layers slide from `first` on, or as layer_types says. A null window is none; a missing one is `default`."""
+    """layer_types says which layers slide, or else `slides` does. A null window is none; a missing one is `default`."""
     enabled = enabled and settings.values.get("sliding_window", default) is not None
     window = settings.size("sliding_window", default) if enabled else 0
     if not settings.has("layer_types"):
-        return tuple(window if layer >= first else 0 for layer in range(layers))
+        return tuple(window if slides(layer) else 0 for layer in range(layers))
     expected = f"a list of {layers} entries, each full_attention or sliding_attention"
     kinds = settings.get("layer_types", None, list, expected)
     if len(kinds) != layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):

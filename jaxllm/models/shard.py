@@ -1,7 +1,7 @@
 """One device's view of a step. Padding, packing and collectives stop here, out of the models' sight."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import jax
@@ -13,7 +13,6 @@ from jaxllm.base.mesh_shape import TENSOR
 from jaxllm.kernels.interface import Kernels, Matrix
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ALIGNMENT, ShardPlan
-from jaxllm.mesh.rules import RULES
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,13 @@ class Shard:
         """This device's entry of a table that has one for each device of a stage."""
         return jnp.asarray(np.asarray(values))[lax.axis_index(TENSOR)]
 
+    def among(self, layers: Sequence[int] | None) -> "Shard":
+        """For a parameter that only some layers have, whose stack has no slots for the others."""
+        if layers is None:
+            return self
+        before = jnp.asarray(np.searchsorted(layers, range(self.plan.layers[-1].stop + 1)), jnp.int32)
+        return replace(self, slot=before[self.layer] - before[self.layer - self.slot])
+
     def linear(self, x: jax.Array, matrix: Matrix, columns: str) -> jax.Array:
         """float32 x @ matrix.T, summed over the stage if the axis `columns` is divided."""
         split = self.plan.splits[columns]
@@ -42,7 +48,39 @@ class Shard:
         def product(x: jax.Array, live: jax.Array) -> jax.Array:
             return self.kernels.linear(x, matrix, self.slot, live)
 
-        return self.links.all_reduce(product, x, self.live, self.dtype) if RULES.get(columns) else product(x, self.live)
+        return (
+            self.links.all_reduce(product, x, self.live, self.dtype)
+            if self.plan.rules.get(columns)
+            else product(x, self.live)
+        )
+
+    def slots_of_experts(self, chosen: jax.Array) -> jax.Array:
+        """Where the running layer's `chosen` experts lie in this device's stacks: -1 for another's, and for padding."""
+        split = self.plan.splits["experts"]
+        local = chosen - self.own([r.start for r in split.ranges])
+        held = (local >= 0) & (local < self.own([len(r) for r in split.ranges]))
+        return jnp.where(held & (jnp.arange(len(chosen))[:, None] < self.live), self.slot * split.width + local, -1)
+
+    def add_up(self, x: jax.Array, *axes: str) -> jax.Array:
+        """The float32 sum of x over the stage, if that divides any of `axes`."""
+        divided = any(map(self.plan.rules.get, axes))
+        return self.links.all_reduce(lambda rows, _: rows, x, self.live, self.dtype) if divided else x
+
+    def once(self, x: jax.Array, axis: str) -> jax.Array:
+        """For a term that all devices have, in a sum over `axis`."""
+        return jnp.where(lax.axis_index(TENSOR) == 0, x, 0) if self.plan.rules.get(axis) else x
+
+    def normalize_whole(self, xs: Sequence[jax.Array], axes: Sequence[str], eps: float) -> list[jax.Array]:
+        """Each x over the root mean square of its whole axis, of which this device has a part, in one exchange."""
+        if self.plan.shape.tensor == 1:
+            return [self.kernels.normalize(x, eps, False, self.live) for x in xs]
+        parts = []
+        for x, split in zip(xs, (self.plan.splits[axis] for axis in axes), strict=True):
+            copies = self.own([split.ranges.count(r) for r in split.ranges])  # devices may share a KV head
+            parts.append(jnp.square(x.astype(jnp.float32)).sum(axis=1) / (copies * split.size))
+        apart = jnp.repeat(jnp.stack(parts, axis=1), ALIGNMENT, axis=1)  # so that as int8 each has a scale of its own
+        squares = self.links.all_reduce(lambda rows, _: rows, apart, self.live, jnp.dtype(jnp.float32))[:, ::ALIGNMENT]
+        return [x * lax.rsqrt(squares[:, index, None] + eps) for index, x in enumerate(xs)]
 
     def unfuse(self, y: jax.Array, axes: Sequence[str]) -> list[jax.Array]:
         return jnp.split(y, list(accumulate(self.plan.splits[axis].width for axis in axes[:-1])), axis=-1)
@@ -50,7 +88,7 @@ class Shard:
     def lookup(self, matrix: Matrix, rows: str, ids: jax.Array) -> jax.Array:
         """The rows `ids` of a table whose axis `rows` may be divided."""
         split = self.plan.splits[rows]
-        if not RULES.get(rows) or self.plan.shape.tensor == 1:
+        if not self.plan.rules.get(rows) or self.plan.shape.tensor == 1:
             return self.kernels.take(matrix, self.slot, ids)
         local = ids - self.own([r.start for r in split.ranges])
         held = (local >= 0) & (local < self.own([len(r) for r in split.ranges]))

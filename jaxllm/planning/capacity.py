@@ -11,6 +11,7 @@ from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size
 from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.mesh.plan import ShardPlan, balance_layers, plan_shards
+from jaxllm.mesh.rules import Chosen
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
 from jaxllm.planning.footprint import Footprint
@@ -39,6 +40,7 @@ class Share:
     kv_per_token: int
     sent: int  # for each token decoded
     received: int
+    read: int  # of the weights, for each token decoded: with experts, far fewer than it holds
 
     def kv_tokens(self, memory: int) -> int:
         """The KV cache that fits beside the weights."""
@@ -63,8 +65,10 @@ class Placement:
         return not self.fits, not self.roomy, self.crosses_hosts, -self.shape.size, wasteful, self.shape.stages
 
 
-def plan_model(config: ModelConfig, shape: MeshShape, stage_layers: Sequence[int] | None = None) -> ShardPlan:
-    return plan_shards(build_model(config).dimensions(), shape, stage_layers)
+def plan_model(
+    config: ModelConfig, shape: MeshShape, stage_layers: Sequence[int] | None = None, rules: Chosen = None
+) -> ShardPlan:
+    return plan_shards(build_model(config).dimensions(), shape, stage_layers, rules)
 
 
 def choose_mesh(config: ModelConfig, options: Options, devices: Sequence[Device], spares: bool = False) -> Placement:
@@ -123,10 +127,10 @@ def place(
     stages = _stages(used, shape)
     needed = _needed_tokens(options)
     roomy = options.kv_cache_tokens or options.max_context or min(ROOMY_TOKENS, config.max_position_embeddings)
-    plan = plan_model(config, shape, options.stage_layers)
+    plan = plan_model(config, shape, options.stage_layers, options.partition_rules)
     if options.stage_layers is None:
         counts = _divide(config, options, plan, stages, roomy) or _divide(config, options, plan, stages, needed)
-        plan = plan_model(config, shape, counts)
+        plan = plan_model(config, shape, counts, options.partition_rules)
     parts = shares(config, options, plan, used[0].platform)
     tokens = min(share.kv_tokens(device.memory) for share, device in zip(parts, used, strict=True))
     crosses = any(device.host != stage[0].host for stage in stages for device in stage)
@@ -144,7 +148,7 @@ def roomier(
     if options.stage_layers or shape.stages == 1:
         return None
     stages = _stages([devices[index] for index in placement.devices], shape)
-    plan, head = plan_model(config, shape), build_model(config).dimensions().head_cost
+    plan, head = plan_model(config, shape, None, options.partition_rules), build_model(config).dimensions().head_cost
 
     def slowest(counts: Sequence[int]) -> float:
         work = [*counts[:-1], counts[-1] + head]
@@ -168,12 +172,13 @@ def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str
     cost, last = Footprint(config, options, plan, platform == "cpu"), plan.shape.stages - 1
     parts = []
     for stage, layers in enumerate(plan.layers):
-        weights = cost.ends(stage) + cost.layer() * (len(layers) if cost.cpu else plan.slots)
+        weights = cost.ends(stage) + cost.layers(stage)
         within, hop = cost.within_stage(stage), cost.wire(max(config.hidden_size, config.embedding_size))
         traffic = within + hop * (stage < last), within + hop * (stage > 0)
         for rank in range(plan.shape.tensor):
-            padding = weights - cost.ends(stage, rank) - cost.layer(rank) * len(layers)
-            parts.append(Share(layers, weights, padding, cost.kv() * plan.slots, *traffic))
+            padding = weights - cost.ends(stage, rank) - cost.layers(stage, rank)
+            read = cost.read(stage, cost.experts_chosen(rank=rank))
+            parts.append(Share(layers, weights, padding, cost.kv() * plan.slots, *traffic, read))
     return parts
 
 

@@ -1,6 +1,9 @@
 """The bytes that a model's parts take on one device, and on the wire, counted from the model's own declarations."""
 
 import math
+from collections import Counter
+from collections.abc import Callable
+from statistics import NormalDist
 
 from jaxllm.base.options import Options
 from jaxllm.kernels.formats import FORMATS, INT8, Format
@@ -23,19 +26,65 @@ class Footprint:
     def __init__(self, config: ModelConfig, options: Options, plan: ShardPlan, cpu: bool) -> None:
         self.config, self.options, self.plan, self.cpu = config, options, plan, cpu
         self._declared = declared = build_model(config).declarations()
-        self._formats = plan_formats(declared, dict.fromkeys(declared, (float_format(config, options),)), options)
+        plain, published = float_format(config, options), config.mixture and config.mixture.format
+        stored = {
+            path: [FORMATS[published] if published and each.experts and each.columns else plain]
+            for path, each in declared.items()
+        }
+        self._formats = plan_formats(declared, stored, options)
+        self._in_layers = {path: each for path, each in declared.items() if each.place == "layers"}
 
-    def layer(self, rank: int | None = None) -> int:
-        return sum(self._slot(path, rank) for path, declared in self._declared.items() if declared.place == "layers")
+    def layers(self, stage: int, rank: int | None = None) -> int:
+        """What a stage holds of its layers. An empty slot takes memory on an accelerator, but not on a CPU."""
+        if rank is None:
+            filled_by = stage if self.cpu else None
+            return sum(self._slot(p) * slot_count(each, self.plan, filled_by) for p, each in self._in_layers.items())
+        return sum(
+            self._slot(path, rank)
+            * len(each.among(self.plan.layers[stage]))
+            * (len(self.plan.splits["experts"].ranges[rank]) if each.experts else 1)
+            for path, each in self._in_layers.items()
+        )
 
-    def layer_weights(self) -> int:
-        """How many weights of a layer's matrices a device holds, padding included."""
-        matrices = {path: d for path, d in self._declared.items() if d.place == "layers" and d.columns}
-        layouts = (slot_layout(declared, self.plan, self._formats[path]) for path, declared in matrices.items())
-        return sum(layout.rows * layout.columns for layout in layouts)
+    def layer(self) -> int:
+        """The most that one more layer adds to a stage."""
+        kinds: Counter[tuple[int, ...] | None] = Counter()
+        for path, each in self._in_layers.items():
+            kinds[each.layers] += self._slot(path) * (self.plan.splits["experts"].width if each.experts else 1)
+        return kinds.pop(None) + max(kinds.values(), default=0)
+
+    def read(self, stage: int, experts: float) -> int:
+        """What a step reads, if its tokens choose so many of this device's experts in each layer."""
+        return round(self._in_a_step(stage, experts, self._slot))
+
+    def multiplied(self, stage: int, experts: float) -> int:
+        """How many weights one token is multiplied with, padding included."""
+
+        def weights(path: str) -> int:
+            layout = slot_layout(self._declared[path], self.plan, self._formats[path])
+            return layout.rows * layout.columns if self._declared[path].columns else 0
+
+        return round(self._in_a_step(stage, experts, weights))
+
+    def experts_chosen(self, tokens: float = 1, rank: int | None = None) -> float:
+        """How many of a device's experts some tokens choose in a layer, on average, if all are equally likely.
+
+        Without a `rank` it is the device that gets the most, for which the others of its stage wait.
+        """
+        if not (mixture := self.config.mixture):
+            return 0
+        split, count, devices = self.plan.splits["experts"], mixture.experts, self.plan.shape.tensor
+        chance = 1 - (1 - mixture.chosen / count) ** tokens
+        if rank is not None or split.width == count:
+            return chance * len(split.ranges[rank or 0])
+        spread = math.sqrt(split.width * chance * (1 - chance) * (count - split.width) / (count - 1))
+        largest = NormalDist().inv_cdf((devices - 0.375) / (devices + 0.25))  # of so many normal draws (Blom)
+        return min(
+            chance * split.width + largest * spread * math.sqrt(devices / (devices - 1)), split.width, chance * count
+        )
 
     def ends(self, stage: int, rank: int | None = None) -> int:
-        """What a stage holds beside its layers. An empty slot takes memory on an accelerator, but not on a CPU."""
+        """What a stage holds beside its layers."""
         filled_by = stage if self.cpu or rank is not None else None
         return sum(
             self._slot(path, rank) * slot_count(declared, self.plan, filled_by)
@@ -69,7 +118,17 @@ class Footprint:
         width = self.plan.splits["vocab"].width
         return (self.wire(width) if self.options.sync_dtype else 4 * width) * (self.plan.shape.tensor - 1)
 
-    def _slot(self, path: str, rank: int | None) -> int:
+    def _in_a_step(self, stage: int, experts: float, size: Callable[[str], int]) -> float:
+        """Of the parameters outside the layers only the head counts: tables are read a row at a time."""
+        last = stage == self.plan.shape.stages - 1
+        return sum(
+            size(path) * len(each.among(self.plan.layers[stage])) * (experts if each.experts else 1)
+            if each.place == "layers"
+            else size(path) * (last and each.place != "first")
+            for path, each in self._declared.items()
+        )
+
+    def _slot(self, path: str, rank: int | None = None) -> int:
         declared, format = self._declared[path], self._formats[path]
         if rank is not None:
             rows = sum(len(self.plan.splits[axis].ranges[rank]) for axis in declared.rows)

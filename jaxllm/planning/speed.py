@@ -1,7 +1,8 @@
 """Predicts how fast a mesh decodes, from the pace of its devices and the latency and bandwidth between its hosts.
 
-A device's part of a step takes the time to read its weights once, and to multiply them with each further token. Each
-exchange adds one latency, and the time that its bytes need. Attention is left out, so this holds for short contexts.
+A device's part of a step takes the time to read its weights once, less the experts that no token chose, and to
+multiply them with each further token. Each exchange adds one latency, and the time that its bytes need. Attention is
+left out, so this holds for short contexts.
 """
 
 import itertools
@@ -12,7 +13,6 @@ from dataclasses import dataclass
 from jaxllm.base.options import Options
 from jaxllm.mesh.net.survey import Link
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.registry import build_model
 from jaxllm.planning.capacity import Device, Placement, place, plan_model, possible_shapes
 from jaxllm.planning.footprint import Footprint
 
@@ -43,14 +43,17 @@ def decode_rate(config: ModelConfig, options: Options, cluster: Cluster, placeme
     """Tokens a second, over all streams. A pipeline divides them into a micro-batch for each stage."""
     shape, used = placement.shape, [cluster.devices[index] for index in placement.devices]
     stages = [used[first : first + shape.tensor] for first in range(0, shape.size, shape.tensor)]
-    cost = Footprint(config, options, plan_model(config, shape, placement.stage_layers), used[0].platform == "cpu")
-    head, last = build_model(config).dimensions().head_cost, shape.stages - 1
+    plan = plan_model(config, shape, placement.stage_layers, options.partition_rules)
+    cost, last = Footprint(config, options, plan, used[0].platform == "cpu"), shape.stages - 1
     batches = min(streams, shape.stages)
     tokens = streams / batches
-    layer = cost.layer() / cluster.pace.read + (tokens - 1) * cost.layer_weights() / cluster.pace.multiply
+    read, used_by_each = cost.experts_chosen(tokens), cost.experts_chosen(rank=0)
     busy, hops = [], 0.0
     for index, (stage, layers) in enumerate(zip(stages, placement.stage_layers, strict=True)):
-        seconds = layer * (layers + head * (index == last)) / min(device.speed for device in stage)
+        # The first token to use a matrix is multiplied while it is read.
+        further = max(tokens * cost.multiplied(index, used_by_each) - cost.multiplied(index, read), 0)
+        seconds = cost.read(index, read) / cluster.pace.read + further / cluster.pace.multiply
+        seconds /= min(device.speed for device in stage)
         if shape.tensor > 1:
             link = cluster.worst_link(itertools.combinations(stage, 2))
             exchanges = 2 * layers + (index == 0) + (index == last)

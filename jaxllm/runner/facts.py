@@ -18,9 +18,10 @@ import numpy as np
 
 from jaxllm.base.version import VERSION
 from jaxllm.runner.opening import OpenedModel
-from jaxllm.weights.adapter import AdaptedTensors
+from jaxllm.weights.adapter import AdaptedTensors, saved_tensors
+from jaxllm.weights.declared import bands
 from jaxllm.weights.source import Slice
-from jaxllm.weights.tensors import SavedTensors, Tensors, bands
+from jaxllm.weights.tensors import SavedTensors, Tensors
 
 MAX_COMPARED = 1 << 26  # weights
 
@@ -31,8 +32,7 @@ def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
     """None stands for what this host cannot tell."""
     options, folder = opened.options, opened.source.folder  # type: ignore[attr-defined]
     settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-    saved = tensors.base if isinstance(tensors, AdaptedTensors) else tensors
-    assert isinstance(saved, SavedTensors)
+    saved = saved_tensors(tensors)
     return {
         "jaxllm": VERSION,
         "jaxlib": version("jaxlib"),
@@ -70,7 +70,7 @@ def _compared(tensors: Tensors) -> Iterator[tuple[str, Iterable[Slice]]]:
 
 
 def _checksum(tensors: SavedTensors, name: str, parts: Iterable[Slice]) -> str | None:
-    if not tensors.source.at_hand(tensors.declared[name].saved_name):
+    if not tensors.at_hand(name):
         return None
     format, checksum = tensors.format(name), 0
     for part in parts:

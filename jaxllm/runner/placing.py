@@ -20,6 +20,7 @@ from jaxllm.planning.capacity import Device, choose_mesh, plan_model
 from jaxllm.planning.speed import Cluster, Pace, quickest
 from jaxllm.runner.opening import OpenedModel
 from jaxllm.runner.probe import measure_pace
+from jaxllm.weights.adapter import saved_tensors
 from jaxllm.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -55,8 +56,8 @@ def place_model(
 
 def _lacks_files(opened: OpenedModel, tensors: Tensors) -> bool:
     """A host's folder may hold only the files of its own layers, and then no stage can span hosts."""
-    names = (tensor.saved_name for tensor in tensors.declared.values())
-    return os.path.isdir(os.path.expanduser(opened.options.model)) and not all(map(opened.source.at_hand, names))
+    saved = saved_tensors(tensors)
+    return os.path.isdir(os.path.expanduser(opened.options.model)) and not all(map(saved.at_hand, saved.declared))
 
 
 def _measure(options: Options, hosts: Hosts, devices: Sequence[Device], local: list[jax.Device]) -> Cluster:

@@ -12,9 +12,10 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import FLOAT32, Format
 from jaxllm.models.registry import build_model
 from jaxllm.weights.adapter_config import MERGE, AdapterConfig, open_adapter
+from jaxllm.weights.declared import DeclaredTensor, declared_tensors
 from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Slice
-from jaxllm.weights.tensors import DeclaredTensor, SavedTensors, Tensors, declared_tensors
+from jaxllm.weights.tensors import SavedTensors, Tensors
 
 _NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.base_layer)?\.(?P<part>weight|bias"
@@ -102,8 +103,14 @@ class AdaptedTensors(Tensors):
         for name in file.names():
             match = _NAME.fullmatch(name)
             module, part = match.groups() if match else ("", "")
-            target = module.removeprefix(base.model.prefix) + (".bias" if part.endswith("bias") else ".weight")
-            if target not in self._origins:
+            target = base.model.declared_name(module + (".bias" if part.endswith("bias") else ".weight"))
+            if target is None and match:  # in a multimodal model, a part that text does not pass through
+                continue
+            if ".experts." in name:
+                raise InvalidArgument(
+                    f"{file.names_file()} changes the experts ({name}), which is not supported; {MERGE}"
+                )
+            if target is None or target not in self._origins:
                 raise InvalidArgument(
                     f"{file.names_file()} has the tensor {name}, which matches nothing in {base.source.name}; "
                     "check that it is a LoRA adapter for this model"
@@ -125,6 +132,13 @@ class AdaptedTensors(Tensors):
         whole_rows = part.name in self._changes and self._changes[part.name].magnitude
         columns = range(self.declared[part.name].shape[1]) if whole_rows else part.columns
         return Slice(self._origins[part.name], part.rows, columns)
+
+
+def saved_tensors(tensors: Tensors) -> SavedTensors:
+    """The model's own, under any adapter."""
+    saved = tensors.base if isinstance(tensors, AdaptedTensors) else tensors
+    assert isinstance(saved, SavedTensors)
+    return saved
 
 
 def _note(change: _Change, name: str, part: str) -> None:

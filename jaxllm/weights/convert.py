@@ -21,9 +21,10 @@ from jaxllm.kernels.formats import Format
 from jaxllm.models.hf_config import read_config
 from jaxllm.models.pooling import POOLING_FILE
 from jaxllm.weights.checkpoint import FORMAT_VERSION, MANIFEST, UNFINISHED, WEIGHTS, ChunkedTensor, tensorstore_reason
+from jaxllm.weights.declared import DeclaredTensor
 from jaxllm.weights.formats import quantized_format
 from jaxllm.weights.source import Slice, Source
-from jaxllm.weights.tensors import DeclaredTensor, SavedTensors
+from jaxllm.weights.tensors import SavedTensors
 
 COPIED_FILES = (
     "config.json",
@@ -81,6 +82,7 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
 
 def choose_chunks(tensor: DeclaredTensor, format: Format) -> ChunkedTensor:
     chunk, item_bytes = list(format.shape(*tensor.shape)), format.dtype.itemsize
+    chunk[0] //= tensor.experts if tensor.experts and tensor.role else 1  # a host may hold whole experts, or slices
     axis = 1 if tensor.role in SPLIT_BY_COLUMNS else 0
     pieces = min(max(math.prod(chunk) * item_bytes // MIN_CHUNK_BYTES, 1), PIECES)
     chunk[axis] = -(-chunk[axis] // (1 << pieces.bit_length() - 1))  # a power of two, as most meshes are

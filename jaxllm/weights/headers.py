@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import FLOATS
+from jaxllm.kernels.formats import FLOATS, Format
 from jaxllm.weights.folder import LFS_POINTER, Folder
 
-FLOAT_FORMATS = {format.name: format for format in FLOATS}  # all that is read from such files
-SAFETENSORS_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FLOAT_FORMATS = {format.name: format for format in FLOATS}
+BYTES = Format("uint8", 1)  # only as the parts of an MXFP4 matrix
+READABLE = FLOAT_FORMATS | {BYTES.name: BYTES}
+SAFETENSORS_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
 MAX_HEADER = 100_000_000  # the format's own limit
 AGAIN = "delete it and download it again"
 
@@ -22,8 +24,13 @@ AGAIN = "delete it and download it again"
 @dataclass(frozen=True)
 class Entry:
     shape: tuple[int, ...]
-    format: str  # a key of FLOAT_FORMATS, or the file's own word for any other type
+    format: str  # a key of READABLE, or the file's own word for any other type
     offset: int | None  # of the row-major values; None where only torch can find them
+
+    @property
+    def flat_shape(self) -> tuple[int, ...]:
+        """With a stack of matrices as one."""
+        return (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 2 else self.shape
 
 
 def gguf_error(file: str) -> InvalidArgument:
@@ -52,7 +59,7 @@ def safetensors_entries(folder: Folder, file: str) -> dict[str, Entry]:
             format = SAFETENSORS_FORMATS.get(fields["dtype"], str(fields["dtype"]))
             if not all(type(number) is int and number >= 0 for number in (*shape, begin, stop)) or begin < end:
                 raise ValueError(f"{name} has shape {list(shape)} at bytes {begin} to {stop}")
-            if format in FLOAT_FORMATS and stop - begin != FLOAT_FORMATS[format].nbytes(math.prod(shape)):
+            if format in READABLE and stop - begin != READABLE[format].nbytes(math.prod(shape)):
                 raise ValueError(f"{name} has {stop - begin} bytes for {format} of shape {list(shape)}")
             entries[name], end = Entry(shape, format, start + begin), stop
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

@@ -18,7 +18,7 @@ from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.declarations import Declaration
 from jaxllm.weights.params import Params, abstract_params
-from jaxllm.weights.slicing import Cut, column_split, cuts_of, slot_layout, slots_of
+from jaxllm.weights.slicing import Cut, slot_layout, slots_of, stack_cuts
 from jaxllm.weights.tensors import Tensors
 
 _READERS = 8  # at most; each holds a few copies of one layer's matrix
@@ -71,14 +71,15 @@ class Loader:
 
     def _cuts(self, declaration: Declaration, format: Format) -> dict[jax.Device, list[list[Cut]]]:
         """What each of this process's devices reads for each slot of its stack."""
-        columns = column_split(declaration, self.plan, format)
         return {
-            device: [cuts_of(slot, self.plan, rank, columns) for slot in slots_of(declaration, self.plan, stage)]
+            device: stack_cuts(declaration, self.plan, format, stage, rank)
             for stage, rank, device in _local_devices(self.mesh)
         }
 
     def _fill(self, shards: list[np.ndarray], layout: Layout, matrix: bool, slot: int, cuts: list[Cut]) -> None:
-        """Write one slot of a device's stack."""
+        """Write one slot of a device's stack, which starts as zeros."""
+        if not cuts:
+            return
         format = layout.format
         fused = np.zeros(format.shape(layout.rows, layout.columns) if matrix else layout.rows, format.dtype)
         for cut in cuts:

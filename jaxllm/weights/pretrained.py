@@ -15,7 +15,17 @@ import numpy as np
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings, read_json
 from jaxllm.weights.folder import Folder, is_inside
-from jaxllm.weights.headers import FLOAT_FORMATS, Entry, gguf_error, safetensors_entries, torch_bytes, torch_entries
+from jaxllm.weights.headers import (
+    BYTES,
+    FLOAT_FORMATS,
+    READABLE,
+    Entry,
+    gguf_error,
+    safetensors_entries,
+    torch_bytes,
+    torch_entries,
+)
+from jaxllm.weights.mxfp4 import MXFP4_PARTS
 from jaxllm.weights.source import Slice, TensorInfo
 
 log = logging.getLogger(__name__)
@@ -55,11 +65,11 @@ class Pretrained:
         if not self.folder.holds(file, range(1)):  # not even its header
             return False
         entry = self._entry(name)[1]
-        return self.folder.holds(file, _span(entry, range(math.prod(entry.shape[:1]))))
+        return self.folder.holds(file, _span(entry, range(math.prod(entry.flat_shape[:1]))))
 
     def info(self, name: str) -> TensorInfo:
         file, entry = self._entry(name)
-        return TensorInfo(entry.shape, FLOAT_FORMATS[entry.format], self.folder.describe(file))
+        return TensorInfo(entry.shape, READABLE[entry.format], self.folder.describe(file))
 
     def fetch(self, slices: Sequence[Slice]) -> None:
         wanted = defaultdict(list)
@@ -74,10 +84,10 @@ class Pretrained:
         self.folder.fetch({file: [span]})
         with self._open(file, part.name) as stream:
             stream.seek(span.start)
-            if part.columns is None or len(part.columns) == entry.shape[1]:
+            if part.columns is None or len(part.columns) == entry.flat_shape[1]:
                 return self._read_rows(stream, file, entry, len(part.rows))
-            values = np.empty((len(part.rows), len(part.columns)), FLOAT_FORMATS[entry.format].dtype)
-            step = max(1, BAND_BYTES // (entry.shape[1] * values.itemsize))
+            values = np.empty((len(part.rows), len(part.columns)), READABLE[entry.format].dtype)
+            step = max(1, BAND_BYTES // (entry.flat_shape[1] * values.itemsize))
             for start in range(0, len(values), step):
                 band = self._read_rows(stream, file, entry, min(step, len(values) - start))
                 values[start : start + step] = band[:, part.columns.start : part.columns.stop]
@@ -85,7 +95,7 @@ class Pretrained:
 
     def _read_rows(self, stream: BinaryIO, file: str, entry: Entry, count: int) -> np.ndarray:
         """Plain reads, because mapped pages would count as this process's memory."""
-        values = np.empty((count, *entry.shape[1:]), FLOAT_FORMATS[entry.format].dtype)
+        values = np.empty((count, *entry.flat_shape[1:]), READABLE[entry.format].dtype)
         if stream.readinto(values.reshape(-1).view(np.uint8)) != values.nbytes:  # type: ignore[attr-defined]
             raise InvalidArgument(f"{self.folder.describe(file)} was truncated while being read; download it again")
         return values
@@ -109,7 +119,7 @@ class Pretrained:
         entry = self._header(file).get(name)
         if entry is None:
             raise InvalidArgument(f"{where} lacks {name}, which the index places there; download the model again")
-        if entry.format not in FLOAT_FORMATS:
+        if entry.format not in FLOAT_FORMATS and not (entry.format == BYTES.name and name.endswith(MXFP4_PARTS)):
             raise InvalidArgument(
                 f"{where} holds {name} as {entry.format}, not one of {', '.join(FLOAT_FORMATS)}; {ORIGINAL}"
             )
@@ -172,5 +182,5 @@ class Pretrained:
 
 def _span(entry: Entry, rows: range) -> range:
     """The bytes of whole rows. A request for each row's columns would cost more than it saves."""
-    start, row = entry.offset or 0, FLOAT_FORMATS[entry.format].nbytes(math.prod(entry.shape[1:]))
+    start, row = entry.offset or 0, READABLE[entry.format].nbytes(math.prod(entry.flat_shape[1:]))
     return range(start + rows.start * row, start + rows.stop * row)

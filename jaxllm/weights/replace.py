@@ -14,7 +14,7 @@ from jaxllm.kernels.formats import Format
 from jaxllm.weights.load import Loader
 from jaxllm.weights.params import Params
 from jaxllm.weights.source import Slice
-from jaxllm.weights.tensors import Tensors, is_ignored
+from jaxllm.weights.tensors import Tensors
 
 
 class _ReplacedTensors(Tensors):
@@ -37,7 +37,7 @@ class _ReplacedTensors(Tensors):
                 raise InvalidArgument(
                     f"{tensor.saved_name} must hold finite floats, found {found}; no weight was changed"
                 )
-            values = values.T if tensor.transposed else values
+            values = tensor.flattened(values)
             for part in (part for part in slices if part.name == name):
                 index = tuple(slice(r.start, r.stop) for r in (part.rows, part.columns) if r is not None)
                 self._kept[part] = values[index].astype(np.float32 if values.itemsize > 4 else values.dtype)
@@ -67,7 +67,7 @@ def _match(tensors: Tensors, given: Mapping[str, Any]) -> dict[str, Any]:
         raise refuse("tensors", "a mapping from Hugging Face names to arrays, such as a state_dict()", given)
     model, declared, arrays = tensors.model, tensors.declared, dict[str, Any]()
     for key, array in given.items():
-        if is_ignored(model, name := key.removeprefix(model.prefix)):
+        if (name := model.declared_name(key)) is None:
             continue
         if name == model.vocabulary.head_name and name not in declared:
             name = model.vocabulary.embedding_name

@@ -19,19 +19,22 @@ class Cut:
 
 
 def slots_of(declaration: Declaration, plan: ShardPlan, stage: int) -> list[list[Stored]]:
-    """For each slot that a stage fills, the tensors that are fused into it."""
+    """For each slot that a stage fills, or each layer's run of experts, the tensors that are fused into it."""
     first, last = stage == 0, stage == plan.shape.stages - 1
     if declaration.place == "ends":
         held = [tensor for tensor, here in zip(declaration.tensors, (first, last), strict=True) if here]
         return [[tensor] for tensor in dict.fromkeys(held)]  # once if tied
-    layers = {"layers": plan.layers[stage], "first": range(first), "last": range(last)}[declaration.place]
+    own = declaration.among(plan.layers[stage])
+    layers = {"layers": own, "first": [0] * first, "last": [0] * last}[declaration.place]
     return [[tensor.in_layer(layer) for tensor in declaration.tensors] for layer in layers]
 
 
 def slot_count(declaration: Declaration, plan: ShardPlan, stage: int | None = None) -> int:
     """The slots that a stage fills. By default, those of the fullest: shards have one shape, so all have as many."""
     if declaration.place == "layers":
-        return plan.slots if stage is None else len(plan.layers[stage])
+        stages = plan.layers if stage is None else [plan.layers[stage]]
+        experts = plan.splits["experts"].width if declaration.experts else 1
+        return max(len(declaration.among(layers)) for layers in stages) * experts
     return max(
         len(slots_of(declaration, plan, one)) for one in ((0, plan.shape.stages - 1) if stage is None else (stage,))
     )
@@ -50,12 +53,23 @@ def slot_layout(declaration: Declaration, plan: ShardPlan, format: Format) -> La
     return Layout(format, sum(plan.splits[axis].width for axis in declaration.rows), columns.width if columns else 1)
 
 
-def cuts_of(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | None) -> list[Cut]:
-    """What the device `rank` of a stage reads for one slot.
+def stack_cuts(declaration: Declaration, plan: ShardPlan, format: Format, stage: int, rank: int) -> list[list[Cut]]:
+    """What the device `rank` of a stage reads for each slot of its stack. For padding it reads nothing."""
+    columns = column_split(declaration, plan, format)
+    experts = plan.splits["experts"] if declaration.experts else Split(1, (range(1),) * (rank + 1), 1)
+    return [
+        _cuts(tensors, plan, rank, columns, expert) if expert in experts.ranges[rank] else []
+        for tensors in slots_of(declaration, plan, stage)
+        for expert in range(experts.ranges[rank].start, experts.ranges[rank].start + experts.width)
+    ]
+
+
+def _cuts(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | None, expert: int) -> list[Cut]:
+    """For one slot.
 
     A slot holds the device's share of each projection, padded to that axis's width. A tensor with several projections
     holds them whole, one after another, or else interleaved: a run of rows for each KV head, with that head's share of
-    every projection in turn. Then one slice of whole runs serves them all.
+    every projection in turn. In an MLP a run has one row of each. Then one slice of whole runs serves them all.
     """
     if columns and not columns.ranges[rank]:
         return []
@@ -63,11 +77,14 @@ def cuts_of(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | 
     row_in_slot, kv_heads = 0, plan.splits["kv_heads"].size // plan.splits["head_dim"].size
     for tensor in tensors:
         splits = [plan.splits[axis] for axis in tensor.axes]
-        shares = [split.size // kv_heads if tensor.interleaved else split.size for split in splits]
+        runs = 1 if not tensor.interleaved else kv_heads if "kv_heads" in tensor.axes else splits[0].size
+        shares, first = [split.size // runs for split in splits], expert * sum(split.size for split in splits)
         for index, (split, share) in enumerate(zip(splits, shares, strict=True)):
             if own := split.ranges[rank]:
                 rows, picked = _locate(own, sum(shares[:index]), share, sum(shares) if tensor.interleaved else None)
-                part = Slice(tensor.name, rows, columns.ranges[rank] if columns else None)
+                part = Slice(
+                    tensor.name, range(first + rows.start, first + rows.stop), columns.ranges[rank] if columns else None
+                )
                 cuts.setdefault(part, Cut(part, [])).moves.append((row_in_slot, picked))
             row_in_slot += split.width
     return list(cuts.values())

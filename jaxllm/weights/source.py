@@ -19,7 +19,10 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Slice:
-    """Part of a tensor. `columns` is None for a vector, and starts on a group's edge for a quantized matrix."""
+    """Part of a tensor. `columns` is None for a vector, and starts on a group's edge for a quantized matrix.
+
+    In a stack of matrices, the rows of each follow those of the one before.
+    """
 
     name: str
     rows: range

@@ -1,10 +1,8 @@
 """A model's tensors as it declares them, matched with those that a checkpoint has."""
 
 import abc
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,34 +11,12 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import Format
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
-from jaxllm.weights.source import Slice, Source
+from jaxllm.weights.declared import DeclaredTensor, bands, declared_tensors
+from jaxllm.weights.mxfp4 import with_mxfp4
+from jaxllm.weights.source import Slice, Source, TensorInfo
 
 if TYPE_CHECKING:
     from jaxllm.models.decoder import Decoder
-
-BAND_VALUES = 1 << 22  # of a tensor that is gone through whole, this many are in memory at a time
-
-
-@dataclass(frozen=True)
-class DeclaredTensor:
-    saved_name: str  # in files
-    shape: tuple[int, ...]  # a matrix's is [outputs, inputs]
-    role: str | None  # of a matrix that may be quantized
-    transposed: bool  # in the files that transformers and peft write
-
-    @property
-    def saved_shape(self) -> tuple[int, ...]:
-        return self.shape[::-1] if self.transposed else self.shape
-
-    def as_saved(self, part: Slice) -> Slice:
-        """Where a slice lies in the saved tensor."""
-        if self.transposed:
-            return Slice(self.saved_name, range(self.shape[1]) if part.columns is None else part.columns, part.rows)
-        return replace(part, name=self.saved_name)
-
-    def read(self, source: Source, part: Slice) -> np.ndarray:
-        values = source.read(self.as_saved(part))
-        return values.T if self.transposed else values
 
 
 class Tensors(abc.ABC):
@@ -69,7 +45,8 @@ class SavedTensors(Tensors):
     """Those of a source, of which none may be missing or left over. `model` is the one that fits them."""
 
     def __init__(self, config: ModelConfig, source: Source) -> None:
-        self.source, self.model = source, build_model(config)
+        self.source = source = with_mxfp4(source)
+        self.model = build_model(config)
         saved = _without_prefix(self.model, source)
         embedding, head = self.model.vocabulary.embedding_name, self.model.vocabulary.head_name
         if config.tie_word_embeddings and head in saved:
@@ -78,74 +55,78 @@ class SavedTensors(Tensors):
                 saved.setdefault(embedding, saved.pop(head))
             else:  # as transformers does: a head that was trained apart wins over the config
                 self.model = build_model(replace(config, tie_word_embeddings=False))
-        declared = declared_tensors(self.model)
-        if missing := [tensor.saved_name for name, tensor in declared.items() if name not in saved]:
+        declared = {name: _found(name, tensor, saved) for name, tensor in declared_tensors(self.model).items()}
+        needed = [each for name, tensor in declared.items() for each in tensor.pieces or (name,)]
+        if missing := [name for name in needed if name not in saved]:
+            shown = [declared[name].saved_name if name in declared else self.model.prefix + name for name in missing]
             raise InvalidArgument(
-                f"{source.names_file()} lacks {_some(missing)}, which config.json implies; "
+                f"{source.names_file()} lacks {_some(shown)}, which config.json implies; "
                 "download the model again, or check that it is a complete causal language model"
             )
-        if unused := [saved[name] for name in saved if name not in declared]:
+        if unused := saved.keys() - needed:
             raise InvalidArgument(
-                f"{source.names_file()} has {_some(unused)}, for which a {config.model_type} model with this "
-                "config.json has no use; check that the config belongs to the weights, or remove what is extra"
+                f"{source.names_file()} has {_some([saved[name] for name in saved if name in unused])}, for which a "
+                f"{config.model_type} model with this config.json has no use; "
+                "check that the config belongs to the weights, or remove what is extra"
             )
-        self.declared = {name: replace(tensor, saved_name=saved[name]) for name, tensor in declared.items()}
-        self._in_source = {
-            name: replace(tensor, transposed=False) if source.converted else tensor
-            for name, tensor in self.declared.items()
+        self.declared = {
+            name: replace(tensor, pieces=tuple(saved[piece] for piece in tensor.pieces))
+            for name, tensor in declared.items()
         }
+        self._checked: dict[str, tuple[DeclaredTensor, Format]] = {}
 
     def format(self, name: str) -> Format:
-        tensor = self._in_source[name]
-        info = self.source.info(tensor.saved_name)
-        if tuple(info.shape) != tensor.saved_shape:
-            raise InvalidArgument(
-                f"{info.file}: {tensor.saved_name} has the shape {list(info.shape)}, but config.json implies "
-                f"{list(tensor.saved_shape)}; check that both come from the same model"
-            )
-        return info.format
+        return self._in_source(name)[1]
 
     def fetch(self, slices: Sequence[Slice]) -> None:
-        self.source.fetch([self._in_source[part.name].as_saved(part) for part in slices])
+        self.source.fetch([each for part in slices for each in self._in_source(part.name)[0].as_saved(part)])
 
     def read(self, part: Slice, format: Format) -> np.ndarray:
-        tensor = self._in_source[part.name]
+        tensor, stored = self._in_source(part.name)
         columns = tensor.shape[-1] if part.columns is None else len(part.columns)
-        return self.format(part.name).recode(tensor.read(self.source, part), format, columns)
+        return stored.recode(tensor.read(self.source, part), format, columns)
+
+    def at_hand(self, name: str) -> bool:
+        return all(map(self.source.at_hand, self.declared[name].saved_shapes))
+
+    def _in_source(self, name: str) -> tuple[DeclaredTensor, Format]:
+        """A tensor as this source holds it. Only now are the headers of its files read."""
+        if name not in self._checked:
+            tensor = self.declared[name]
+            infos = {saved: self.source.info(saved) for saved in tensor.saved_shapes}
+            format = next(iter(infos.values())).format
+            if self.source.converted or format.quantized:
+                tensor = replace(tensor, transposed=False, experts=0 if self.source.converted else tensor.experts)
+            for saved, shape in tensor.saved_shapes.items():
+                _check(saved, infos[saved], shape, format)
+            self._checked[name] = tensor, format
+        return self._checked[name]
 
 
-def declared_tensors(model: "Decoder") -> dict[str, DeclaredTensor]:
-    """Every tensor that the model needs, by its name without the prefix, and named as transformers saves it."""
-    sizes, declared = model.axis_sizes(), {}
-    for declaration in model.declarations().values():
-        columns = (sizes[declaration.columns],) if declaration.columns else ()
-        for tensor in declaration.tensors:
-            shape = (sum(sizes[axis] for axis in tensor.axes), *columns)
-            for layer in range(model.config.num_hidden_layers if declaration.place == "layers" else 1):
-                name = tensor.name.format(layer)
-                saved_name = name if name == model.vocabulary.head_name else model.prefix + name
-                declared[name] = DeclaredTensor(
-                    saved_name, shape, declaration.role, tensor.transposed and bool(columns)
-                )
-    return declared
+def _found(name: str, tensor: DeclaredTensor, saved: dict[str, str]) -> DeclaredTensor:
+    """Whole, unless the files have some of its pieces instead."""
+    if name not in saved and any(piece in saved for piece in tensor.pieces):
+        return tensor
+    return replace(tensor, saved_name=saved.get(name, tensor.saved_name), pieces=())
 
 
-def is_ignored(model: "Decoder", name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in model.ignored)
-
-
-def bands(name: str, shape: tuple[int, ...]) -> Iterator[Slice]:
-    """A whole tensor, some rows at a time."""
-    rows, step = range(shape[0]), max(BAND_VALUES // max(math.prod(shape[1:]), 1), 1)
-    return (Slice(name, rows[start : start + step]) for start in rows[::step])
+def _check(name: str, info: TensorInfo, shape: tuple[int, ...], format: Format) -> None:
+    if tuple(info.shape) != shape:
+        raise InvalidArgument(
+            f"{info.file}: {name} has the shape {list(info.shape)}, but config.json implies "
+            f"{list(shape)}; check that both come from the same model"
+        )
+    if info.format != format:
+        raise InvalidArgument(
+            f"{info.file}: {name} is {info.format}, but the layer's first expert is {format}; save them all in one type"
+        )
 
 
 def _without_prefix(model: "Decoder", source: Source) -> dict[str, str]:
     """The source's name for each of its weights."""
     saved: dict[str, str] = {}
     for full in source.names():
-        name = full.removeprefix(model.prefix)
-        if not is_ignored(model, name) and saved.setdefault(name, full) != full:
+        if (name := model.declared_name(full)) is not None and saved.setdefault(name, full) != full:
             raise InvalidArgument(
                 f"{source.names_file()} has both {saved[name]} and {full}, for one tensor; remove one"
             )

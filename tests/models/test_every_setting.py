@@ -11,12 +11,13 @@ from jaxllm.models.registry import ARCHITECTURES
 from jaxllm.weights.locate import open_source
 from tests import tiny
 from tests.configs import config_of
+from tests.models.families import CONFIGS
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 QWEN = tiny.LLAMA | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 FAMILIES = {"llama": tiny.LLAMA, "mistral": tiny.LLAMA, "qwen2": QWEN, "qwen3": QWEN}
-FAMILIES |= {"bloom": tiny.BLOOM, "opt": tiny.OPT, "gpt2": tiny.GPT2}
+FAMILIES |= {"bloom": tiny.BLOOM, "opt": tiny.OPT, "gpt2": tiny.GPT2, **CONFIGS}
 # Code that all models share reads these, though no class declares them.
 SHARED = {
     "is_causal": False,
@@ -50,7 +51,7 @@ def another(key, value):
 def logits(settings, weights=None):
     """Of a prompt, and of a token that follows it through the cache."""
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**settings), attn_implementation="eager"
+        transformers.AutoConfig.for_model(**settings), attn_implementation="eager", experts_implementation="eager"
     ).eval()
     if weights:
         model.load_state_dict(weights)

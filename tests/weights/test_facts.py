@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 from jaxllm.base.options import Options
 from jaxllm.runner import facts
 from jaxllm.runner.opening import open_model, open_tensors
-from jaxllm.weights import tensors as tensors_module
+from jaxllm.weights import declared
 from jaxllm.weights.convert import convert
 from jaxllm.weights.locate import open_source
 from jaxllm.weights.pretrained import Pretrained
@@ -50,7 +50,7 @@ def tuned(model, folder, name):
 
 @pytest.mark.parametrize("name", [UP, "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"])
 def test_one_value_tells_two_folders_apart(tiny_llama, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(tensors_module, "BAND_VALUES", 1000)
+    monkeypatch.setattr(declared, "BAND_VALUES", 1000)
     found = differences(facts_of(tiny_llama), facts_of(tuned(tiny_llama, tmp_path / "tuned", name)))
     assert found == [f"the model's weights in {name.removeprefix('model.')}"]
 

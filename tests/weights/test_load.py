@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxllm
 from jaxllm.models.hf_config import read_config
-from jaxllm.weights import tensors as tensors_module
+from jaxllm.weights import declared
 from jaxllm.weights.convert import convert
 from jaxllm.weights.formats import quantized_format
 from jaxllm.weights.locate import open_source
@@ -97,7 +97,7 @@ def with_head(folder, where):
 
 @pytest.mark.parametrize("where", [(0, 0), (99, 71), (100, 0), (-1, -1), slice(0)], ids=str)
 def test_one_value_anywhere_unties_the_head(tmp_path, monkeypatch, where):
-    monkeypatch.setattr(tensors_module, "BAND_VALUES", 100 * 72)
+    monkeypatch.setattr(declared, "BAND_VALUES", 100 * 72)
     source = open_source(with_head(tmp_path, where))
     assert ("lm_head.weight" in SavedTensors(read_config(source.file), source).declared) == (where != slice(0))
 

@@ -91,9 +91,9 @@ def _check_unimplemented(backend: Tokenizer, config: Settings, mistral: bool) ->
 def _family(config: Settings, model: Settings) -> str:
     """The class that transformers would choose, without its suffix."""
     model_type = model.text("model_type", "")
-    if model_type == "mistral":  # its files say LlamaTokenizer, but are taken as they are
+    if model_type in ("mistral", "mixtral", "phi3"):  # their files may say LlamaTokenizer, but are taken as they are
         return ""
-    usual = {"qwen2": "Qwen2", "qwen3": "Qwen2", "gpt2": "GPT2", "opt": "GPT2"}
+    usual = {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "gpt2": "GPT2", "opt": "GPT2"}
     name = config.text("tokenizer_class", usual.get(model_type, ""))
     return name.removesuffix("Fast").removesuffix("Tokenizer").replace("LLaMA", "Llama")
 

@@ -51,6 +51,16 @@ def llama_json(model):
     return backend.to_str()
 
 
+def gemma_json(model):
+    """Unlike Llama's, it puts no space before a text."""
+    backend = tokenizers.Tokenizer.from_str(llama_json(model))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("\n\n", "▁▁")])
+    return backend.to_str()
+
+
 def train_bytes():
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -80,6 +90,8 @@ def layouts():
     old_end = {"__type": "AddedToken", "content": "</s>", "lstrip": False, "rstrip": False, "normalized": True}
     tool = {"content": "<tool>", "special": False, "normalized": False, "rstrip": True}
     spm, fast, plain = {"tokenizer.model": model}, {"tokenizer.json": llama_json(model)}, byte_level.to_str()
+    gemma = llama | {"tokenizer_class": "GemmaTokenizer", "unk_token": "<unk>", "pad_token": "<unk>"}
+    phi3 = {"legacy": False, "added_tokens_decoder": {str(size): tool | {"special": True}}}
     byte_level.enable_truncation(4)
     byte_level.enable_padding(length=64)
 
@@ -108,6 +120,9 @@ def layouts():
         "llama 2": layout("llama", fast, llama | {"legacy": False}),
         "llama 2 legacy": layout("llama", fast, llama | {"legacy": True}),
         "mistral": layout("mistral", fast, llama | {"legacy": True}),
+        "mixtral": layout("mixtral", fast, llama | {"legacy": True}),
+        "phi3": layout("phi3", fast, llama | phi3),
+        "gemma": layout("gemma2", {"tokenizer.json": gemma_json(model)}, gemma),
         "bytes": layout("llama", {"tokenizer.json": plain}, {"tokenizer_class": "PreTrainedTokenizerFast", **ends}),
         "bytes called llama": layout("llama", {"tokenizer.json": plain}, llama | {"add_bos_token": False}),
         "bloom": layout("bloom", {"tokenizer.json": byte_level.to_str()}, {"tokenizer_class": "BloomTokenizerFast"}),

@@ -23,11 +23,13 @@ from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.shaping import Shape
 from jaxllm.models.config import ModelConfig
 from jaxllm.text.chat import check_kwargs
+from jaxllm.text.harmony_reader import marks_by_id
 from jaxllm.text.prompting import ChatPrompt, chat_prompt
 from jaxllm.text.reply import marker_ids
 from jaxllm.text.stream import TextStream, echo_of
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools import Tools
+from jaxllm.text.turn_ends import turn_ends
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | np.ndarray
@@ -126,7 +128,8 @@ class Intake:
                 masks = Masks(constraint, own.min_tokens, ends, vocab_size) if constraint or own.min_tokens else None
                 if self.tokenizer:  # a constrained text is exactly the bytes that its grammar saw
                     shown = marker_ids(self.tokenizer) if constraint or reader else frozenset()
-                    text = TextStream(self.tokenizer, None if constraint else ids, sampling.stop, shown)
+                    marks = marks_by_id(self.tokenizer) if rendered and rendered.harmony else None
+                    text = TextStream(self.tokenizer, None if constraint else ids, sampling.stop, shown, marks)
                 length = min(wanted, self.max_context)
                 yield Generation(kind, ids, own, length, ends, text, echo, biases=biases, masks=masks, reader=reader)
 
@@ -201,10 +204,12 @@ class Intake:
         return self.tokenizer
 
     def _end_tokens(self, chat: bool) -> Sequence[int]:
-        """The config's. A template ends a turn with the tokenizer's end token, which some configs leave out."""
+        """The config's, and in a chat those that end a turn, which some configs leave out."""
         ends = self.config.eos_token_ids
-        if (chat or not ends) and self.tokenizer and self.tokenizer.eos_token_id is not None:
-            return (*ends, self.tokenizer.eos_token_id)
+        if chat and self.tokenizer:
+            return (*ends, *turn_ends(self.tokenizer))
+        if not ends and self.tokenizer and self.tokenizer.eos_token_id is not None:
+            return (self.tokenizer.eos_token_id,)
         return ends
 
     def _check_characters(self, name: str, chars: int) -> None:

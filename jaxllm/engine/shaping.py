@@ -7,10 +7,12 @@ from functools import partial
 
 from jaxllm.engine.constraints.compiler import Compiler
 from jaxllm.engine.constraints.constraint import Constraint, Track
-from jaxllm.engine.constraints.grammars import Grammar, calls_grammar, thought_grammar
+from jaxllm.engine.constraints.grammars import Grammar, calls_grammar, final_header_grammar, thought_grammar
 from jaxllm.text.call_reader import CallReader
+from jaxllm.text.harmony import Opening
+from jaxllm.text.harmony_reader import HarmonyReader
 from jaxllm.text.prompting import ChatPrompt
-from jaxllm.text.reply import ReplyReader
+from jaxllm.text.reply import InlineReader, ReplyReader
 from jaxllm.text.thoughts import ThoughtReader
 from jaxllm.text.tools import Tools
 
@@ -35,6 +37,7 @@ class Shape:
     ) -> None:
         self._thought, self._form = (chat.thought, chat.call_format) if chat else (None, None)
         self._tools, self._prompt = tools, chat.text if chat and self._form else ""
+        self._harmony = chat.harmony if chat else None
         grammars = [structure] if structure else []
         self._shaped = False  # whether whatever begins as a call is sure to be one
         if tools and self._form:
@@ -45,7 +48,10 @@ class Shape:
                 grammars = [calls] if self._shaped else [*grammars, calls]
 
         def track(grammar: Grammar) -> Callable[[], Track]:
-            return partial(Track, compiler(grammar.param).compile(grammar), grammar.param, vocab_size, token_seconds)
+            compile = compiler(grammar.param).compile
+            needs_header = grammar is structure and self._harmony is Opening.IN_HEADER
+            lead = compile(final_header_grammar()) if needs_header else None
+            return partial(Track, compile(grammar), grammar.param, vocab_size, token_seconds, lead)
 
         self._answers = list(map(track, grammars))
         self._thinks = track(thought_grammar(self._thought)) if grammars and self._thought else None
@@ -58,14 +64,15 @@ class Shape:
 
     def reader(self, seed: int | None) -> ReplyReader | None:
         """The ids of calls follow from the seed, so that the processes of a script go on with one conversation."""
+        key = ascii((secrets.randbits(64) if seed is None else seed % 2**64, len(self._prompt), self._prompt[-999:]))
+        if self._harmony:
+            tools = self._tools if self._form else None
+            return HarmonyReader(self._harmony, tools, partial(_call_id, key), self._shaped)
         thoughts, calls = ThoughtReader(self._thought) if self._thought else None, None
         if self._tools and self._form:
-            key = ascii(
-                (secrets.randbits(64) if seed is None else seed % 2**64, len(self._prompt), self._prompt[-999:])
-            )
             only_first = bool(self._answers) and not self._shaped
             calls = CallReader(self._form, self._tools, partial(_call_id, key), self._shaped, only_first)
-        return ReplyReader(thoughts, calls) if thoughts or calls else None
+        return InlineReader(thoughts, calls) if thoughts or calls else None
 
 
 def _call_id(key: str, index: int) -> str:

@@ -98,8 +98,13 @@ class Body(Fields, _SamplingFields):
         """What each of the fields that switch thinking says."""
         return {"enable_thinking": self.enable_thinking}
 
+    def effort(self) -> Effort | None:
+        return None
+
     def with_thinking(self, template_kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The chat template's variables, with the switch for thinking."""
+        """The chat template's variables, with the switch for thinking and its effort."""
+        if (effort := self.effort()) not in (None, "none"):
+            template_kwargs = {"reasoning_effort": effort} | template_kwargs
         for name, thinks in without_nulls(self.thinking_switches()).items():
             template_kwargs = {"enable_thinking": thinks} | template_kwargs
             if template_kwargs["enable_thinking"] is not thinks:
@@ -139,7 +144,9 @@ class OpenAIOptions(Body):
     def thinking_switches(self) -> dict[str, bool | None]:
         return super().thinking_switches() | {"reasoning_effort": thinks_at(self.reasoning_effort)}
 
+    def effort(self) -> Effort | None:
+        return self.reasoning_effort
+
 
 def thinks_at(effort: Effort | None) -> bool | None:
-    """Models think for as long as they like, so every effort but none is the same."""
     return None if effort is None else effort != "none"

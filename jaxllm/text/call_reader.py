@@ -14,7 +14,8 @@ import msgspec
 
 from jaxllm.text.call_formats import CALL_ID, CallFormat
 from jaxllm.text.stream import before_partial
-from jaxllm.text.tools import MAX_NAME_CHARS, ToolCall, Tools
+from jaxllm.text.tools import MAX_NAME_CHARS, ToolCall, Tools, is_object
+from jaxllm.text.xml_arguments import as_json
 
 T = TypeVar("T")
 Parse = Generator[None, None, T]
@@ -37,7 +38,7 @@ class CallReader:
         self.count = 0  # of the calls so far
         self.in_arguments = False  # of a shaped call
         self.finished = False  # it has the one call that is allowed
-        self._form, self._names, self._parallel = form, tools.functions.keys(), tools.parallel
+        self._form, self._functions, self._parallel = form, tools.functions, tools.parallel
         self._new_id, self._shaped, self._only_first = new_id, shaped, only_first
         self._held, self._at, self._ended = "", 0, False  # text that is not settled, and the parser's place in it
         self._released = ""
@@ -58,18 +59,19 @@ class CallReader:
         yield from self._skip(_SPACE)
         if form.bare and (yield from self._sees("{")):
             yield from self._calls_or_text(bare=True)
-        elif (yield from self._takes(form.opener)):
+        elif (yield from self._takes(form.opener)) or (form.alias and (yield from self._takes(form.alias))):
             yield from self._calls_or_text()
         while not self.finished and (yield from self._text_up_to_opener()):
             yield from self._calls_or_text()
 
     def _text_up_to_opener(self) -> Parse[bool]:
         """Whitespace is held too, since that around a call is dropped."""
-        opener = self._form.opener
+        openers = self._form.openers
         while True:
             if self._only_first and not self.count:
                 self._release(len(self._held))
-            elif (start := self._held.find(opener)) >= 0:
+            elif found := [(start, one) for one in openers if (start := self._held.find(one)) >= 0]:
+                start, opener = min(found)
                 if not self._shaped and _ends_in_code(self._released + self._held[:start]):
                     self._release(start + len(opener))
                     continue
@@ -79,7 +81,7 @@ class CallReader:
             elif self._ended:
                 self._release(len(self._held.rstrip(_SPACE) if self.count else self._held))
             else:
-                self._release(len(before_partial(self._held, opener).rstrip(_SPACE)))
+                self._release(min(len(before_partial(self._held, one).rstrip(_SPACE)) for one in openers))
             if self._ended:
                 return False
             yield
@@ -89,8 +91,7 @@ class CallReader:
             yield from self._shaped_calls()
             while True:  # the grammar ends with them
                 yield
-        calls = yield from self._json_calls(bare) if self._form.before_name else self._named_call()
-        if not calls:
+        if not (calls := (yield from self._free_calls(bare))):
             return self._release(self._at)
         for name, arguments in calls if self._parallel else calls[:1]:
             self._begin(name)(arguments)
@@ -105,12 +106,38 @@ class CallReader:
             if not (yield from self._takes(form.after_name)):
                 return
             self.in_arguments = True
-            self.in_arguments = not _is_object((yield from self._object(self._begin(name))))
+            self.in_arguments = not is_object((yield from self._object(self._begin(name))))
             lead = form.tail + form.separator
+
+    def _free_calls(self, bare: bool) -> Parse[list[Call] | None]:
+        if not self._form.before_name:
+            return (yield from self._named_call())
+        yield from self._skip(_SPACE)
+        is_xml = self._form.xml and (yield from self._takes("<function="))
+        calls = yield from self._xml_call() if is_xml else self._json_calls(bare)
+        if calls is not None and (closer := self._form.closer):
+            yield from self._skip(_SPACE)
+            if not (yield from self._takes(closer)):
+                if not closer.startswith(self._held[self._at :]):  # the answer may end without it
+                    return None
+                self._at = len(self._held)
+        return None if bare and self._at < len(self._held) else calls
+
+    def _xml_call(self) -> Parse[list[Call] | None]:
+        name, written = (yield from self._name(ends=">")), {}
+        if name not in self._functions or not (yield from self._takes(">")):
+            return None
+        yield from self._skip(_SPACE)
+        while (yield from self._takes("<parameter=")):
+            key = yield from self._name(ends=">")
+            if not (yield from self._takes(">")) or (value := (yield from self._up_to("</parameter>"))) is None:
+                return None
+            written[key] = value
+            yield from self._skip(_SPACE)
+        return [(name, as_json(written, self._functions[name]))] if (yield from self._takes("</function>")) else None
 
     def _json_calls(self, bare: bool) -> Parse[list[Call] | None]:
         """One object with a name and arguments, or several, perhaps in a list."""
-        yield from self._skip(_SPACE)
         listed, calls = (yield from self._takes("[")), []
         yield from self._skip(_SPACE)
         while (yield from self._sees("{")):
@@ -120,15 +147,7 @@ class CallReader:
                 return None
             calls.append(call)
             yield from self._skip(_SPACE + ",;")
-        if listed and not (yield from self._takes("]")):
-            return None
-        if closer := self._form.closer:
-            yield from self._skip(_SPACE)
-            if not (yield from self._takes(closer)):
-                if not closer.startswith(self._held[self._at :]):  # the answer may end without it
-                    return None
-                self._at = len(self._held)
-        return None if bare and self._at < len(self._held) else calls
+        return None if listed and not (yield from self._takes("]")) else calls
 
     def _begins_as_a_call(self) -> Parse[bool]:
         """So that other JSON is not held back."""
@@ -152,13 +171,13 @@ class CallReader:
                 arguments = msgspec.json.decode(arguments)
         except (KeyError, msgspec.DecodeError, RecursionError):
             return None
-        return (name, arguments) if name in self._names and _is_object(arguments) else None
+        return (name, arguments) if name in self._functions and is_object(arguments) else None
 
     def _named_call(self) -> Parse[list[Call] | None]:
         name = yield from self._name()
         if (yield from self._takes(CALL_ID)):
             yield from self._name()
-        if name not in self._names or not (yield from self._takes(self._form.after_name)):
+        if name not in self._functions or not (yield from self._takes(self._form.after_name)):
             return None
         yield from self._skip(_SPACE)
         arguments = (yield from self._object()) if (yield from self._sees("{")) else ""
@@ -190,11 +209,22 @@ class CallReader:
         while (yield from self._more()) and self._held[self._at] in characters:
             self._at += 1
 
-    def _name(self) -> Parse[str]:
+    def _name(self, ends: str = '"[') -> Parse[str]:
         start = self._at
-        while self._at - start < MAX_NAME_CHARS and (yield from self._more()) and self._held[self._at] not in '"[':
+        while self._at - start < MAX_NAME_CHARS and (yield from self._more()) and self._held[self._at] not in ends:
             self._at += 1
         return self._held[start : self._at].strip()
+
+    def _up_to(self, marker: str) -> Parse[str | None]:
+        """The text before a marker, which is taken too."""
+        searched = start = self._at
+        while (stop := self._held.find(marker, searched)) < 0:
+            if self._ended:
+                return None
+            searched = max(start, len(self._held) - len(marker))
+            yield
+        self._at = stop + len(marker)
+        return self._held[start:stop]
 
     def _object(self, hear: Callable[[str], None] = lambda piece: None) -> Parse[str]:
         """From a brace to the one that closes it. `hear` gets each piece as it comes."""
@@ -215,14 +245,6 @@ class CallReader:
         while self._at == len(self._held) and not self._ended:
             yield
         return self._at < len(self._held)
-
-
-def _is_object(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True
 
 
 def _ends_in_code(text: str) -> bool:

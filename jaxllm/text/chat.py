@@ -34,6 +34,9 @@ class ChatTemplate:
     def __bool__(self) -> bool:
         return bool(self._sources)
 
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
+
     def source(self, with_tools: bool = False) -> str:
         if source := (with_tools and self._sources.get("tool_use")) or self._sources.get("default"):
             return source

@@ -35,6 +35,10 @@ class _Null(str):
 NULL = _Null()
 
 
+class TrainedRole(str):
+    """One that the model knows, though its template does not name it."""
+
+
 class Arguments(dict[str, Any]):
     """A tool call's arguments that came as JSON text. Templates expect either that text or an object: this is both."""
 
@@ -85,7 +89,8 @@ def _check_message(message: Any, name: str, source: str) -> dict[str, Any]:
         raise refuse(name, "an object with a role and content", message)
     role, content, calls = message.get("role"), message.get("content"), message.get("tool_calls")
     known_to_template = isinstance(role, str) and role and (f"'{role}'" in source or f'"{role}"' in source)
-    if role not in ROLES and not known_to_template:  # many templates would drop the message without a word
+    # Many templates would drop the message without a word.
+    if role not in ROLES and not known_to_template and not isinstance(role, TrainedRole):
         raise refuse(f"{name}.role", f"one of {', '.join(ROLES)}", role)
     if role == "developer" and not known_to_template:
         role = "system"

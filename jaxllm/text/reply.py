@@ -1,5 +1,6 @@
 """Divides what a model writes into its reasoning, its text and its tool calls, as the tokens come."""
 
+import abc
 from typing import NamedTuple
 
 from jaxllm.text.call_formats import CALL_MARKERS
@@ -17,22 +18,40 @@ class Parts(NamedTuple):
     calls: list[ToolCall]
 
 
-class ReplyReader:
+class ReplyReader(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def called(self) -> bool:
+        """Whether there are calls, and the last is whole."""
+
+    @property
+    @abc.abstractmethod
+    def finished(self) -> bool:
+        """Whether nothing more that the model writes would be used."""
+
+    @abc.abstractmethod
+    def push(self, text: str, final: bool) -> Parts:
+        """What is settled now."""
+
+    def leave_thought(self) -> None:  # noqa: B027
+        """For a grammar, which knows where the answer begins."""
+
+
+class InlineReader(ReplyReader):
+    """For an answer that is one text, which may start with a thought and have calls in it."""
+
     def __init__(self, thoughts: ThoughtReader | None, calls: CallReader | None) -> None:
         self._thoughts, self._calls = thoughts, calls
 
     @property
     def called(self) -> bool:
-        """Whether there are calls, and the last is whole."""
         return bool(self._calls and self._calls.count and not self._calls.in_arguments)
 
     @property
     def finished(self) -> bool:
-        """Whether nothing more that the model writes would be used."""
         return bool(self._calls and self._calls.finished)
 
     def leave_thought(self) -> None:
-        """For a grammar, which knows where the answer begins."""
         if self._thoughts:
             self._thoughts.leave()
 

@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from itertools import islice
 
 from jaxllm.text.tokenizer import Tokenizer
@@ -41,8 +41,15 @@ class TextStream:
     """The pieces join to what decoding the prompt and the new tokens together adds to the prompt's text."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: Sequence[int] | None, stop: Sequence[str], shown: Set[int] = frozenset()
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int] | None,
+        stop: Sequence[str],
+        shown: Set[int] = frozenset(),
+        marks: Mapping[int, str] | None = None,
     ) -> None:
+        """For a reader, the special tokens in `shown` are spelled out, and those in `marks` become these."""
+        self._marks = marks or {}
         self.stopped: str | None = None  # the stop string that ended it
         self._tokenizer, self._speller = tokenizer, Speller(tokenizer, prompt_ids, shown)
         self._stops = sorted(filter(None, stop))
@@ -62,7 +69,8 @@ class TextStream:
         if self._speller.is_silent(token_id):
             # It is never part of the text, but a stop string that spells it means it.
             if (spelled := self._tokenizer.token_bytes(token_id).decode(errors="replace")) not in self._stops:
-                return ""
+                mark = self._marks.get(token_id)
+                return self._release(self._utf8.decode(b"", final=True) + mark) if mark else ""
             text, self.stopped = self.finish(), spelled
             return text
         return self._release(self._utf8.decode(self._speller.spell(token_id)))

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 from jaxllm.text.stream import before_partial
 
-THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THOUGHT_MARKERS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+)
+RESPONSE_OPENER, RESPONSE_CLOSER = "<response>", "</response>"  # Granite 3.3
 
 
 @dataclass(frozen=True)
@@ -15,11 +20,14 @@ class Thought:
     opener: str
     closer: str
     begun: bool  # in the prompt
+    wraps_answer: bool = False  # the answer after it may stand between the response tags
 
 
 class _Place(enum.Enum):
     START = enum.auto()
     THOUGHT = enum.auto()
+    BEFORE_TAG = enum.auto()
+    BETWEEN_TAGS = enum.auto()
     ANSWER = enum.auto()
 
 
@@ -50,14 +58,32 @@ class ThoughtReader:
                 reasoning = reasoning if final else before_partial(reasoning, thought.closer)
                 self._held = self._held[len(reasoning := reasoning.rstrip("\n")) :]
                 return reasoning, ""
-            self._enter(_Place.ANSWER, rest)
-        answer, self._held = self._trimmed(), ""
-        return reasoning.rstrip("\n"), answer
+            self._enter(_Place.BEFORE_TAG if thought.wraps_answer else _Place.ANSWER, rest)
+        return reasoning.rstrip("\n"), self._answer(final)
 
     def leave(self) -> None:
         """What comes next is the answer to the letter, even if it starts with a line break or a marker."""
         if self._place is not _Place.THOUGHT:
             self._place, self._after_marker = _Place.ANSWER, False
+
+    def _answer(self, final: bool) -> str:
+        if self._place is _Place.BEFORE_TAG:
+            start = self._held.lstrip()
+            if start.startswith(RESPONSE_OPENER):
+                self._enter(_Place.BETWEEN_TAGS, start.removeprefix(RESPONSE_OPENER))
+            elif not final and RESPONSE_OPENER.startswith(start):
+                return ""
+            else:
+                self._place = _Place.ANSWER
+        answer, self._held = self._trimmed(), ""
+        if self._place is not _Place.BETWEEN_TAGS:
+            return answer
+        if (body := answer.rstrip()).endswith(RESPONSE_CLOSER):  # it is the closer only if nothing follows
+            settled = body.removesuffix(RESPONSE_CLOSER)
+        else:
+            settled = answer if final else before_partial(answer, RESPONSE_CLOSER)
+        self._held = answer[len(settled := settled.rstrip("\n")) :]
+        return settled
 
     def _enter(self, place: _Place, rest: str) -> None:
         self._place, self._held, self._after_marker = place, rest, True

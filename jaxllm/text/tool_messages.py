@@ -4,15 +4,18 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from jaxllm.base.declare import refuse
 from jaxllm.text.call_formats import LLAMA3, MISTRAL, CallFormat
+from jaxllm.text.harmony import HARMONY
+from jaxllm.text.messages import TrainedRole
 from jaxllm.text.tools import Tools
 
 Message = dict[str, Any]
 
+_SYSTEM = {"system", "developer"}
 _DESCRIPTION = """\
 You can call these tools:
 <tools>{tools}</tools>
@@ -45,11 +48,40 @@ def with_user_text(messages: list[Message], text: str) -> list[Message]:
     return [{"role": "user", "content": text}, *messages]
 
 
+def with_listed_tools(messages: list[Message], tools: Tools) -> list[Message]:
+    """For Phi-4-mini's template, which takes them as JSON text in a field of the system message."""
+    if messages[0]["role"] != "system":
+        messages = with_system_text(messages, "You are an assistant who can call tools.")
+    listed = json.dumps([tool["function"] for tool in tools.definitions], ensure_ascii=False)
+    return [messages[0] | {"tools": listed}, *messages[1:]]
+
+
+def without_system(messages: list[Message]) -> list[Message]:
+    """Each system message becomes the user's, and joins a user's message beside it."""
+    merged: list[Message] = []
+    for before, message in pairwise([{"role": ""}, *messages]):
+        roles = {before["role"], message["role"]}
+        if roles & _SYSTEM and roles <= {*_SYSTEM, "user"}:
+            texts = merged.pop()["content"], message["content"]
+            message = {"role": "user", "content": "\n\n".join(filter(None, texts))}
+        merged.append(message | {"role": "user"} if message["role"] in _SYSTEM else message)
+    return merged
+
+
 def spelled_out(tools: Tools) -> list[dict[str, Any]]:
     """With what OpenAI's API lets a tool leave out, and some templates cannot do without."""
 
+    def printable(schema: Any) -> Any:
+        """gpt-oss's template joins the default of a choice to a text."""
+        is_choice = isinstance(schema, dict) and ("enum" in schema or "oneOf" in schema)
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+        return schema
+
     def whole(function: dict[str, Any]) -> dict[str, Any]:
         parameters = {"type": "object", "properties": {}} | function.get("parameters", {})
+        if isinstance(properties := parameters["properties"], dict):
+            parameters["properties"] = {name: printable(schema) for name, schema in properties.items()}
         return function | {"description": function.get("description", ""), "parameters": parameters}
 
     return [tool | {"function": whole(tool["function"])} for tool in tools.definitions]
@@ -60,11 +92,15 @@ def fit_history(messages: list[Message], source: str, form: CallFormat, own: boo
     calls = [_calls(message, index) for index, message in enumerate(messages)]
     if not (own and "tool_calls" in source):
         messages = [_written(message, form, made) for message, made in zip(messages, calls, strict=True)]
-    elif form is LLAMA3:
+    elif form in (LLAMA3, HARMONY):
         messages = list(_one_call_a_turn(messages))
     elif form.opener == MISTRAL.opener:
         messages = list(map(_with_short_ids, messages))
-    return messages if own and re.search("[\"']tool[\"']", source) else list(_results_from_the_user(messages, own))
+    if own and re.search("[\"']tool[\"']", source):
+        return messages
+    if form.result_role:
+        return [one | {"role": TrainedRole(form.result_role)} if one["role"] == "tool" else one for one in messages]
+    return list(_results_from_the_user(messages, own))
 
 
 def _calls(message: Message, index: int) -> list[tuple[str, str]]:
@@ -99,19 +135,25 @@ def _results_from_the_user(messages: list[Message], own: bool) -> Iterator[Messa
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Llama 3's template refuses more. So each of several calls comes just before its result."""
+    """Llama 3's template refuses more, and gpt-oss's drops them. So each of several comes just before its result."""
     waiting: list[dict[str, Any]] = []
+    said: list[Message] = []  # the message that made them, whose text and reasoning go with the first
+
+    def turn(call: dict[str, Any]) -> Message:
+        return (said.pop() if said else {"role": "assistant", "content": None}) | {"tool_calls": [call]}
+
     for message in messages:
         if waiting:
             answered = [call for call in waiting if call.get("id") == message.get("tool_call_id")]
             for call in (answered or waiting)[:1] if message["role"] == "tool" else [*waiting]:
                 waiting.remove(call)
-                yield {"role": "assistant", "content": None, "tool_calls": [call]}
+                yield turn(call)
         if len(message.get("tool_calls", ())) > 1:
             waiting += message["tool_calls"]
+            said.append(message)
         else:
             yield message
-    yield from ({"role": "assistant", "content": None, "tool_calls": [call]} for call in waiting)
+    yield from map(turn, waiting)
 
 
 def _with_short_ids(message: Message) -> Message:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
+
 from jaxllm.base.declare import boolean, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.request_json import json_copy
@@ -40,6 +42,15 @@ class ToolCall(dict[str, Any]):
     def arguments(self) -> str:
         """A JSON object, as text."""
         return self["function"]["arguments"]
+
+
+def is_object(text: str) -> bool:
+    """Whether it can be a call's arguments."""
+    try:
+        msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
 
 
 def join_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:

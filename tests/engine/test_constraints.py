@@ -344,6 +344,7 @@ FORMATS = {
     "mistral": "{# tools [TOOL_CALLS] #}",
     "mistral 11": "{# tools [TOOL_CALLS] [ARGS] #}",
     "smollm2": "{# SmolLM #}",
+    "granite": "{# tools <|tool_call|> <|start_of_role|> #}",
 }
 PLACE = {"properties": {"at": {"$ref": "#/$defs/at"}}, "required": ["at"], "$defs": {"at": {"enum": [1, "here"]}}}
 TOOLS = {"add": PERSON, "add_place": PLACE | {"additionalProperties": False}, "rest": {"maxProperties": 0}}

@@ -60,3 +60,51 @@ TAKES_TURNS = """
 """
 DROPS_SYSTEM = "{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}{% endfor %}"
 ALWAYS_THINKS = CHATML + "<think>\n\n"
+
+# It prints any role, and never reads `tool_calls`.
+GRANITE = r"""
+{%- if tools %}Use <|tool_call|> and a list for {{ tools | tojson }}
+{%- elif thinking %}Write <think></think> and then <response></response>{% endif %}
+{%- for m in messages %}{{ '<|start_of_role|>' + m.role + '<|end_of_role|>' + m.content }}{% endfor %}
+{{- '<|start_of_role|>assistant<|end_of_role|>' }}
+"""
+
+PHI4_MINI = r"""
+{%- for message in messages %}
+    {{- '<|' + message.role + '|>' + message.content }}
+    {{- '<|tool|>' + message['tools'] + '<|/tool|>' if message.role == 'system' and 'tools' in message }}<|end|>
+{%- endfor %}<|assistant|>
+"""
+
+QWEN_CODER = r"""
+{%- if tools %}Write <tool_call><function=f><parameter=p> for {{ tools | tojson }}{% endif %}
+{%- for m in messages %}
+    {{- '<|im_start|>' + ('result' if m.role == 'tool' else m.role) + '\n' + (m.content or '') }}
+    {%- for call in m.tool_calls %}<function={{ call.function.name }}>
+        {%- for key, value in call.function.arguments | items %}<parameter={{ key }}>{{ value }}{% endfor %}
+    {%- endfor %}
+{%- endfor %}
+"""
+
+# It shows one call of a message, takes instructions only from the first, and names a result after the call before it.
+HARMONY = r"""
+{%- set latest = namespace(name=none) %}
+{{- '<|start|>system<|message|>Effort: ' + reasoning_effort | default('medium') + '<|end|>' }}
+{%- set told = messages[0].content if messages[0].role in ('system', 'developer') else '' %}
+{%- if told or tools %}<|start|>developer<|message|>{{ told }}
+    {%- for tool in tools or [] %}{{ ' ' + tool.function.name + ': ' + tool.function.description }}{% endfor %}<|end|>
+{%- endif %}
+{%- for m in messages %}
+    {%- if 'tool_calls' in m %}
+        {{- raise_exception('text or reasoning, not both') if m.content and m.thinking }}
+        {%- set said, call = m.content or m.thinking, m.tool_calls[0].function %}
+        {%- set latest.name = 'functions.' + call.name %}
+        {{- '<|start|>assistant<|channel|>analysis<|message|>' + said + '<|end|>' if said }}
+        {{- '<|start|>assistant to=' + latest.name + '<|channel|>commentary json<|message|>' }}
+        {{- call.arguments | tojson }}<|call|>
+    {%- elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>
+    {%- elif m.role == 'tool' %}<|start|>{{ latest.name }}<|message|>{{ m.content }}<|end|>
+    {%- elif m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>{% endif %}
+{%- endfor %}
+{{- '<|start|>assistant' if add_generation_prompt }}
+"""

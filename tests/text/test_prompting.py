@@ -19,6 +19,7 @@ CLOCK = {"type": "function", "function": {"name": "clock"}}
 TOOLS = [WEATHER, CLOCK]
 ASK = [{"role": "user", "content": "Rain?"}]
 FAMILIES = ["QWEN", "SMOLLM3", "LLAMA3", "MISTRAL", "MISTRAL_V11", "SMOLLM2", "CHATML", "TAKES_TURNS", "DROPS_SYSTEM"]
+FAMILIES += ["GRANITE", "PHI4_MINI"]
 
 
 def history(**cities):
@@ -48,6 +49,8 @@ def prompt(load):
         ("MISTRAL", '[TOOL_CALLS][{"name": "f", "arguments": {}}]'),
         ("MISTRAL_SPACED", '[TOOL_CALLS] [{"name": "f", "arguments": {}}]'),
         ("MISTRAL_V11", "[TOOL_CALLS]f[ARGS]{}"),
+        ("GRANITE", '<|tool_call|>[{"name": "f", "arguments": {}}]'),
+        ("PHI4_MINI", '<|tool_call|>[{"name": "f", "arguments": {}}]<|/tool_call|>'),
     ],
 )
 def test_the_template_chooses_the_format(prompt, template, call):
@@ -68,7 +71,7 @@ def test_other_ways_to_call_are_not_mistaken_for_ours(source):
     assert formats.own_format(source) is None
 
 
-@pytest.mark.parametrize("template", ["QWEN", "LLAMA3", "MISTRAL", "MISTRAL_V11"])
+@pytest.mark.parametrize("template", ["QWEN", "LLAMA3", "MISTRAL", "MISTRAL_V11", "QWEN_CODER"])
 def test_a_tools_result_is_written_as_by_transformers(prompt, oracle, template):
     messages = history(abcdefgh1="Oslo") if template == "LLAMA3" else history(abcdefgh1="Oslo", abcdefgh2="Rome")
     ours = prompt(template, messages).text
@@ -95,6 +98,34 @@ def test_llama_gets_each_call_just_before_its_result(prompt):
     assert re.findall(r'"city": "\w+"|wet \w+', text) == ['"city": "Rome"', "wet Rome", '"city": "Oslo"', "wet Oslo"]
 
 
+@pytest.mark.parametrize(
+    ("template", "result"), [("GRANITE", "|>tool_response<|end_of_role|>wet"), ("PHI4_MINI", "<|tool_response|>wet")]
+)
+def test_results_have_the_role_that_the_model_knows(prompt, template, result):
+    assert prompt(template, history(a="Oslo", b="Rome")).text.count(result) == 2
+    with pytest.raises(InvalidArgument, match="role must be one of"):
+        prompt(template, [{"role": "tool_response", "content": "wet"}])
+
+
+def test_phi4_mini_gets_its_tools_in_the_system_message(prompt, oracle):
+    system = {"role": "system", "content": "Be brief."}
+    listed = system | {"tools": json.dumps([WEATHER["function"], CLOCK["function"]], ensure_ascii=False)}
+    assert prompt("PHI4_MINI", [system, *ASK]).text == oracle().apply_chat_template([listed, *ASK], tokenize=False)
+
+
+def test_system_messages_become_the_users_where_they_are_refused(prompt):
+    first, later = ({"role": "system", "content": text} for text in ("Be brief.", "Be kind."))
+    assert prompt("TAKES_TURNS", [first, *ASK], None).text == "<user>Be brief.\n\nRain?"
+    pattern = r"<user>Be brief\.[^|]*Météo[^|]*Rain\?<assistant>[^|]*Oslo[^|]*<user>[^|]*wet Oslo[^<]*Be kind\."
+    assert re.fullmatch(pattern, prompt("TAKES_TURNS", [first, *history(a="Oslo"), later]).text)
+
+
+@pytest.mark.parametrize("thinking", [None, False, True])
+def test_granite_has_its_own_name_for_the_switch(prompt, thinking):
+    made = prompt("GRANITE", tools=None, enable_thinking=thinking)
+    assert ("Write <think>" in made.text) == bool(thinking) and made.thought.wraps_answer
+
+
 def test_mistrals_short_ids_still_pair_calls_with_results(prompt):
     first, second, *results = re.findall(r"#(\w+)", prompt("MISTRAL", history(call_1="Oslo", call_2="Rome")).text)
     assert results == [first, second] and first != second
@@ -119,6 +150,12 @@ def test_empty_arguments_are_an_empty_object(prompt, template):
 def test_tools_are_described_where_the_template_leaves_them_out(prompt, template, system, pattern):
     made = prompt(template, [{"role": "system", "content": system}] * bool(system) + ASK)
     assert re.match(pattern, made.text, re.DOTALL) and made.call_format.opener in made.text
+
+
+def test_a_template_may_take_the_default_of_a_choice_for_text(prompt):
+    picky = "<tool_call>{% for t in tools %}{{ 'or ' + t.function.parameters.properties.n.default }}{% endfor %}"
+    tool = {"name": "f", "parameters": {"properties": {"n": {"enum": [1, 2], "default": 2}}}}
+    assert prompt(picky, tools=[tool]).text == "<tool_call>or 2"
 
 
 def test_a_template_for_tools_may_need_what_a_tool_leaves_out(prompt):

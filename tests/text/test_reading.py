@@ -6,26 +6,38 @@ from dataclasses import replace
 
 import pytest
 
-from jaxllm.text.call_formats import CALL_MARKERS, HERMES, LLAMA3, MISTRAL, MISTRAL_V11, SMOLLM2
+from jaxllm.text.call_formats import (
+    CALL_MARKERS,
+    GRANITE,
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_V11,
+    PHI4_MINI,
+    QWEN_CODER,
+    SMOLLM2,
+)
 from jaxllm.text.call_reader import CallReader
-from jaxllm.text.reply import ReplyReader, marker_ids
+from jaxllm.text.reply import InlineReader, marker_ids
 from jaxllm.text.stream import TextStream
 from jaxllm.text.thoughts import Thought, ThoughtReader
 from jaxllm.text.tools import join_calls, read_tools
 
 FORMS = {"hermes": HERMES, "smollm2": SMOLLM2, "llama 3": LLAMA3, "mistral": MISTRAL, "mistral v11": MISTRAL_V11}
 FORMS["mistral spaced"] = replace(MISTRAL, begin=" [")
+FORMS |= {"granite": GRANITE, "phi-4-mini": PHI4_MINI, "qwen coder": QWEN_CODER}
 every_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 NAMES = ["f", "f.2"]
 MAY_THINK, THINKING = Thought("<think>", "</think>", begun=False), Thought("<think>", "</think>", begun=True)
+WRAPS = replace(MAY_THINK, wraps_answer=True)
 BITS = [*CALL_MARKERS, *'{}[]"\\`,; \n', "<think>", "</think>", "```", "<tool", "</", "é😀", "word", '{"name": "f"']
 CALL = ("f", '{"a": 1}')
 OBJECT = '{"name": "f", "arguments": {"a": 1}}'
 
 
-def reader(form=None, thought=None, parallel=True, shaped=False, only_first=False):
-    tools = read_tools([{"name": name} for name in NAMES], None, parallel)
-    return ReplyReader(thought and ThoughtReader(thought), form and CallReader(form, tools, str, shaped, only_first))
+def reader(form=None, thought=None, parallel=True, shaped=False, only_first=False, schema=None):
+    tools = read_tools([{"name": name, "parameters": schema} for name in NAMES], None, parallel)
+    return InlineReader(thought and ThoughtReader(thought), form and CallReader(form, tools, str, shaped, only_first))
 
 
 def read(text, *arguments, **options):
@@ -39,6 +51,11 @@ def read(text, *arguments, **options):
         results.append(("".join(thoughts), "".join(texts), [(call.name, call.arguments) for call in joined]))
     assert results[1:] == results[:-1], text
     return results[0]
+
+
+def xml(**values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
 
 
 def noise(rng, bits=BITS):
@@ -101,10 +118,37 @@ def test_nothing_is_lost(form):
         (LLAMA3, f"Wait.<|python_tag|>{OBJECT}", "Wait.", [CALL]),
         (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]', "", [CALL]),
         (MISTRAL_V11, '[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS] {"a": 1}', "", [CALL]),
+        (GRANITE, '<tool_call>[{"arguments": {"a": 1}, "name": "f"}]', "", [CALL]),
+        (GRANITE, f"A <tool_call> B\n<|tool_call|>[{OBJECT}]<tool_call>[{OBJECT}]", "A <tool_call> B", [CALL] * 2),
+        (QWEN_CODER, f"A\n\n{xml(a=1)}\n{xml()}", "A", [CALL, ("f", "{}")]),
     ],
 )
 def test_calls_as_models_write_them(form, written, text, calls):
     assert read(written, form) == ("", text, calls)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, '\n  "a" </tool_call> <b>\n', '\n  "a" </tool_call> <b>\n'),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "true", "true"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"$ref": "#/$defs/a"}, '{"b": [1.5]}', {"b": [1.5]}),
+        (True, "word", "word"),
+    ],
+)
+def test_an_xml_argument_has_the_type_of_its_schema(schema, written, value):
+    ((_, arguments),) = read(xml(a=written), QWEN_CODER, schema={"properties": {"a": schema}})[2]
+    assert arguments == json.dumps({"a": value})
+
+
+def test_xml_that_is_no_whole_call_stays_text():
+    good = xml(a=1)
+    for text in [good.replace("=f", "=g"), *(good[:stop] for stop in range(good.index("</function>") + 11))]:
+        assert read(text, QWEN_CODER) == ("", text, [])
 
 
 @every_form
@@ -160,6 +204,10 @@ def test_a_structured_answer_may_hold_what_looks_like_a_call():
         (THINKING, "a</think>b</think>", "a", "b</think>"),
         (THINKING, "<think>a</think>b", "a", "b"),
         (THINKING, "a", "a", ""),
+        (WRAPS, "<think>a</think> <response>\nb</response>c\n</response>\n", "a", "b</response>c"),
+        (WRAPS, "<think>a</think><response>b</resp", "a", "b</resp"),
+        (WRAPS, "<think>a</think>\n <resp", "a", " <resp"),
+        (WRAPS, "<response>b</response>", "", "<response>b</response>"),
         (None, "<think>a</think>b", "", "<think>a</think>b"),
     ],
 )

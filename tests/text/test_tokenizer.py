@@ -11,6 +11,7 @@ import sentencepiece
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.text.prompting import chat_prompt
 from jaxllm.text.tokenizer import load_tokenizer
+from jaxllm.text.turn_ends import turn_ends
 
 LFS = "version https://git-lfs.github.com/spec/v1\n"
 
@@ -20,7 +21,7 @@ LFS = "version https://git-lfs.github.com/spec/v1\n"
     [
         *("sentencepiece", "sentencepiece legacy", "sentencepiece bare ends", "sentencepiece 4.2x"),
         *("sentencepiece 4.34", "sentencepiece mistral", "unigram", "llama 2", "llama 2 legacy", "mistral"),
-        *("bytes", "bytes called llama", "bloom", "opt", "qwen"),
+        *("bytes", "bytes called llama", "bloom", "opt", "qwen", "mixtral", "phi3", "gemma"),
     ],
 )
 def test_matches_transformers(load, oracle, texts, name):
@@ -85,6 +86,13 @@ def test_an_end_token_is_special_whatever_its_entry_says(load, layouts):
     size = len(layouts["opt"]["vocab.json"])
     tokenizer = load("qwen", config={"eos_token": "<tool>"})
     assert (tokenizer.eos_token_id, tokenizer.decode([size], skip_special_tokens=True)) == (size, "")
+
+
+@pytest.mark.parametrize("end", ["<end_of_turn>", "<|end|>"])
+def test_a_turn_ends_with_the_token_that_its_template_ends_it_with(load, end):
+    for template, ends in [("{{ messages }}" + end, ["</s>", end]), ("{{ messages }}", ["</s>"])]:
+        tokenizer = load("gemma", config={"additional_special_tokens": [end], "chat_template": template})
+        assert [tokenizer.decode([token]) for token in turn_ends(tokenizer)] == ends
 
 
 def test_the_first_llama_conversions(load):

@@ -28,10 +28,16 @@ def mask_of(tokens: Sequence[int], vocab_size: int) -> np.ndarray:
 
 
 class Track:
-    """The place in one grammar. It fails if one token takes over `max_seconds` of the processor, as others wait."""
+    """The place in one grammar. It fails if one token takes over `max_seconds` of the processor, as others wait.
 
-    def __init__(self, compiled: LLMatcher, param: str, vocab_size: int, max_seconds: float) -> None:
-        self._source, self._own = compiled, None  # a request that waits holds no copy
+    `lead` is the grammar of a fixed text that comes first.
+    """
+
+    def __init__(
+        self, compiled: LLMatcher, param: str, vocab_size: int, max_seconds: float, lead: LLMatcher | None = None
+    ) -> None:
+        self._source, self._own = lead or compiled, None  # a request that waits holds no copy
+        self._after_lead = compiled if lead else None
         self._param, self._vocab_size, self._max_seconds = param, vocab_size, max_seconds
         self._forced: deque[int] | None = None
         self._mask: np.ndarray | None = None
@@ -69,6 +75,8 @@ class Track:
         self._forced, self._mask = self._forced or None, None
         self.matcher.consume_token(token)
         self._check()
+        if self._after_lead and self.matcher.is_stopped():
+            self._source, self._own, self._after_lead = self._after_lead, None, None
 
     def fork(self) -> "Track":
         twin = copy.copy(self)

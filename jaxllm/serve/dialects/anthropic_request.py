@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, InstanceOf
 from jaxllm.base.declare import refuse
 from jaxllm.engine.intake import Ask
 from jaxllm.engine.sampling import Sampling
-from jaxllm.serve.body import SPELLINGS
+from jaxllm.serve.body import EFFORTS, SPELLINGS, Effort
 from jaxllm.serve.dialects.anthropic_reply import AnthropicReply
 from jaxllm.serve.dialects.dialect import Answering, AskingBody, Reply
 from jaxllm.serve.dialects.openai_request import CHAT_ONLY, Conversation
@@ -33,6 +33,7 @@ class Thinking(BaseModel, frozen=True):
 
 
 class OutputConfig(BaseModel, frozen=True):
+    effort: Effort | None = Field(default=None, description=EFFORTS)
     format: AnyObject = Field(default_factory=dict)
 
 
@@ -75,6 +76,9 @@ class MessagesBody(AskingBody):
     def thinking_switches(self) -> dict[str, bool | None]:
         thinks = self.thinking.type != "disabled" if "thinking" in self.model_fields_set else None
         return super().thinking_switches() | {"thinking": thinks}
+
+    def effort(self) -> Effort | None:
+        return self.output_config.effort
 
     def _offered(self) -> Tools | None:
         functions = []

@@ -94,6 +94,9 @@ class ResponsesBody(OpenAIOptions, AskingBody):
     def thinking_switches(self) -> dict[str, bool | None]:
         return super().thinking_switches() | {"reasoning": thinks_at(self.reasoning.effort)}
 
+    def effort(self) -> Effort | None:
+        return self.reasoning.effort or self.reasoning_effort
+
     def _messages(self) -> list[dict[str, Any]]:
         turns = Turns()
         if self.instructions:

@@ -11,6 +11,7 @@ from benchmarks.llamacpp import quantize_file
 from benchmarks.models import MODELS, model_folder
 from benchmarks.random_model import CACHE
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.granite import GraniteConfig
 from jaxllm.models.hf_config import read_config
 from jaxllm.weights.locate import open_source
 from jaxllm.weights.source import Slice
@@ -33,25 +34,26 @@ def gguf_file(model: str, kind: str) -> Path:
 def _write(folder: Path, path: Path) -> None:
     source = open_source(folder)
     config = read_config(source.file)
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, config.model_type)
     _describe(writer, config)
-    renamed = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    shapes = {name: tuple(source.info(name).shape) for name in source.names()}
-    dtypes = {1: np.dtype(np.float32), 2: np.dtype(np.float16)}  # by the number of axes
-    for name, shape in shapes.items():
-        dtype = dtypes[len(shape)]
-        new_name = renamed.get_name(name.removesuffix(".weight"))
-        writer.add_tensor_info(f"{new_name}.weight", shape, dtype, math.prod(shape) * dtype.itemsize)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
+    architecture = gguf.MODEL_ARCH.GRANITE_MOE if config.mixture else gguf.MODEL_ARCH.LLAMA
+    renamed = gguf.TensorNameMap(architecture, config.num_hidden_layers)
     # Within a head, transformers rotates row i with row i + head_dim / 2, and llama.cpp rotates neighbours.
     paired = np.arange(config.head_dim).reshape(2, -1).ravel(order="F")
-    for name, shape in shapes.items():
-        values = np.asarray(source.read(Slice(name, *map(range, shape))))
+    for name in source.names():
+        shape = source.info(name).shape
+        values = source.read(Slice(name, range(math.prod(shape[:-1]) if shape[1:] else shape[0]))).reshape(shape)
+        values = values.astype(np.float16 if shape[1:] and ".router." not in name else np.float32)
         if ".q_proj." in name or ".k_proj." in name:
             values = values[np.add.outer(np.arange(0, len(values), config.head_dim), paired).ravel()]
-        writer.write_tensor_data(values.astype(dtypes[len(shape)]))
+        if ".input_linear." in name:
+            for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+                writer.add_tensor(f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", np.ascontiguousarray(half))
+        else:
+            writer.add_tensor(f"{renamed.get_name(name.removesuffix('.weight'))}.weight", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
     writer.close()
 
 
@@ -68,9 +70,17 @@ def _describe(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
         keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
         keys.Rope.DIMENSION_COUNT: config.head_dim,
     }.items():
-        writer.add_uint32(key.format(arch="llama"), count)
+        writer.add_uint32(key.format(arch=config.model_type), count)
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_freq_base(config.rope.frequencies[-1] ** (config.head_dim / (2 - config.head_dim)))
+    if config.mixture:
+        writer.add_expert_count(config.mixture.experts)
+        writer.add_expert_used_count(config.mixture.chosen)
+    if isinstance(config, GraniteConfig):
+        writer.add_attention_scale(config.score_scale)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
     writer.add_tokenizer_model("none")
 
 

@@ -14,6 +14,7 @@ MODELS = {
     "135m": "SmolLM2-135M-Instruct",
     "360m": "SmolLM2-360M-Instruct",
     "1.7b": "SmolLM2-1.7B-Instruct",
+    "moe": "granite-3.1-1b-a400m-instruct",
     "1b": "Llama-3.2-1B, random weights",
     "tiny": "A tiny Llama, random weights",
 }
@@ -25,7 +26,8 @@ def model_folder(model: str) -> Path:
     if model in RANDOM:
         return random_model(model)
     files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
-    return Path(snapshot_download(f"HuggingFaceTB/{MODELS[model]}", allow_patterns=files))
+    owner = "ibm-granite" if model == "moe" else "HuggingFaceTB"
+    return Path(snapshot_download(f"{owner}/{MODELS[model]}", allow_patterns=files))
 
 
 def checkpoint(model: str, quantize: str) -> Path:

@@ -24,7 +24,6 @@ from jaxllm.cluster.messages import Build, FreePort, Surveyed
 from jaxllm.cluster.options import LeaderOptions
 from jaxllm.cluster.remote import CLOSED, Loss, RemoteRunner
 from jaxllm.engine.engine import Engine, MeshLost
-from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.mesh.hosts import describe_error
 from jaxllm.planning.sizing import check_context
 from jaxllm.runner.opening import open_model, open_tokenizer
@@ -77,7 +76,10 @@ class ElasticPolicy:
         with leader.changed:
             leader.changed.wait_for(lambda: len(leader.connected()) >= leading.min_workers)
         mesh = self._form([])
-        # Requests were admitted under this limit, so every later mesh must hold it.
+        # Requests were admitted under this limit, so every later mesh must hold it. How far sliding windows reach
+        # beyond the pool depends on the mesh, so the default does not count on that.
+        if not options.max_context:
+            mesh.limits = replace(mesh.limits, max_context=min(mesh.limits.max_context, mesh.limits.kv_tokens))
         self._options = replace(options, max_context=mesh.limits.max_context)
         intake = opened.intake(tokenizer, mesh.limits.max_context)
         engine = self._engine = make_engine(options, mesh, intake, self._serving)
@@ -142,7 +144,7 @@ class ElasticPolicy:
                 member.serving_since, member.unreachable = now if member.channel else None, False
         log.info(
             "formed mesh %s in %.1f s: max_context %d, KV cache of %d tokens",
-            *(mesh.description.mesh, now - began, mesh.limits.max_context, mesh.limits.pages * PAGE_SIZE),
+            *(mesh.description.mesh, now - began, mesh.limits.max_context, mesh.limits.kv_tokens),
         )
         return mesh
 

@@ -7,7 +7,7 @@ file      Read, then Results, or Failed
 A field's annotation holds the values that its reader can act on, and a channel refuses any other.
 """
 
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from typing import Annotated, Any
 
 import numpy as np
@@ -144,8 +144,12 @@ class Ready(Message, frozen=True):
     description: Description
 
     def __post_init__(self) -> None:
-        sizes = astuple(replace(self.limits, draft_context=self.limits.draft_context + 1))  # which alone may be 0
-        if not all(0 < size < 2**31 for size in sizes):
+        limits, layout = self.limits, self.limits.layout
+        sizes = limits.pages, limits.max_context, limits.max_running, limits.max_step_tokens, limits.stages
+        optional = limits.draft_context, *astuple(layout)
+        in_range = min(sizes) > 0 and min(optional) >= 0 and max(*sizes, *optional) < 2**31
+        tables = 0 < layout.tables <= limits.pages and (layout.full or not limits.draft_context)
+        if not (in_range and tables and bool(layout.window) == bool(layout.sliding)):
             raise ValueError(f"no runner has {self.limits}")
 
 

@@ -29,8 +29,8 @@ class Piece:
 
 
 class MicroBatch:
-    def __init__(self, kind: Kind, limits: Limits, lane: int = 0) -> None:
-        self.kind, self.limits, self.lane = kind, limits, lane
+    def __init__(self, kind: Kind, limits: Limits, lane: int = 0, for_draft: bool = False) -> None:
+        self.kind, self.limits, self.lane, self._for_draft = kind, limits, lane, for_draft
         self.pieces: list[Piece] = []
         self.lengths = dict.fromkeys(ARRAYS, 0)  # how many entries the pieces have given each array
         self._parts: dict[str, list[Any]] = {name: [] for name in ARRAYS}
@@ -49,7 +49,10 @@ class MicroBatch:
         start, count = request.scheduled if start is None else start, len(entries["tokens"])
         entries["starts"] = [self.lengths["tokens"] + count]
         entries["positions"] = range(start, stop) if request.uses_pages else [0] * count
-        entries["page_tables"] = [request.pages[: pages_for(stop)]]
+        pages = request.pages
+        entries["page_tables"] = [pages.first_table(0, pages_for(stop)) if self._for_draft else pages.full_row(stop)]
+        if self.limits.layout.sliding and not self._for_draft:
+            entries["sliding_tables"] = [pages.sliding_row(start, stop)]
         results = "rows" if self.kind.output == Output.SAMPLES else "tokens"
         first = self.lengths[results]
         for name in [name for name, part in entries.items() if len(part)]:  # what raises must leave no part behind

@@ -17,7 +17,7 @@ from jaxllm.engine.drafts.speculator import Plan, Speculator
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.scheduler import Scheduler
-from jaxllm.engine.step import PAGE_SIZE, Runner, Step
+from jaxllm.engine.step import Limits, Runner, Step
 from jaxllm.engine.suspects import MAX_CRASHES
 
 log = logging.getLogger(__name__)
@@ -135,13 +135,13 @@ class Engine:
 
     def load(self) -> Load:
         scheduler = self._scheduler
-        pool, running = scheduler.pool, len(scheduler.running)
+        pool, limits, running = scheduler.pool, scheduler.limits, len(scheduler.running)
         return Load(
             running=running,
             waiting=max(len(self._live) - running, 0),
-            kv_tokens=pool.size * PAGE_SIZE,
-            kv_tokens_used=(pool.size - pool.free) * PAGE_SIZE,
-            kv_tokens_cached=pool.cached * PAGE_SIZE,
+            kv_tokens=limits.kv_tokens,
+            kv_tokens_used=limits.tokens_in(pool.size - pool.free),
+            kv_tokens_cached=limits.tokens_in(pool.cached),
             steps=scheduler.steps,
             preemptions=scheduler.preemptions,
             prompt_tokens=scheduler.prompt_tokens,
@@ -290,8 +290,8 @@ class Engine:
             request.caller = caller
             if request.timeout is None:
                 request.timeout = self._queue_timeout
-            if request.pinned and request.pinned.error:
-                self._end(request, request.pinned.error)
+            if request.pinned and (error := request.pinned.error or _too_long(request, self._scheduler.limits)):
+                self._end(request, error)
             elif not request.done:
                 self._scheduler.add(request)
 
@@ -343,6 +343,16 @@ class Engine:
         for pinned in self._scheduler.sessions - {request.pinned for request in requests}:
             if pinned.idle_timeout is not None and now - pinned.last_used > pinned.idle_timeout:
                 self._unpin(pinned, Aborted(f"the session was freed after {pinned.idle_timeout:g} s of idleness"))
+
+
+def _too_long(request: Request, limits: Limits) -> InvalidArgument | None:
+    """For a session, which may outgrow the pool before it reaches `max_context`."""
+    if not request.uses_pages or (length := request.schedulable(False)) <= limits.kv_tokens:
+        return None
+    return InvalidArgument(
+        f"with x, the session has {length} tokens, but kv_cache_tokens is {limits.kv_tokens}, and a session keeps "
+        "all its tokens in every layer; shorten it or raise kv_cache_tokens"
+    )
 
 
 def _overdue(request: Request, now: float) -> Overloaded | None:

@@ -149,7 +149,7 @@ class Generation(Request):
     def draft_room(self, adjustments: int) -> int:
         """The longest draft that fits its answer, its pages and so many more adjustments. The first token has none."""
         known = self.scheduled + 1
-        room = min(self.max_length - 1, len(self.pages) * PAGE_SIZE) - known if known > self.prompt_length else 0
+        room = min(self.max_length - 1, self.pages.reach) - known if known > self.prompt_length else 0
         most = self.adjustments.size() + MAX_DRAFT * self.adjustments.follow_output  # for one row
         return min(room, adjustments // most) if most else room
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from jaxllm.engine.step import PAGE_SIZE
 
+Key = tuple[bytes, int]  # of a cached page: its `page_key`, and the number of its table
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
@@ -28,8 +30,8 @@ class PagePool:
         self._users = [0] * size
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # free but cached, least recently used first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._page_of: dict[Key, int] = {}
+        self._key_of: dict[int, Key] = {}
 
     @property
     def free(self) -> int:
@@ -39,7 +41,7 @@ class PagePool:
     def cached(self) -> int:
         return len(self._idle)
 
-    def lookup(self, keys: Iterable[bytes]) -> list[int]:
+    def lookup(self, keys: Iterable[Key]) -> list[int]:
         """The cached pages of the longest known prefix."""
         found = []
         for key in keys:
@@ -69,7 +71,7 @@ class PagePool:
             else:
                 self._blank.append(page)
 
-    def remember(self, key: bytes, page: int) -> None:
+    def remember(self, key: Key, page: int) -> None:
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 

@@ -11,14 +11,15 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.engine.batch import Kind, MicroBatch
+from jaxllm.engine.tables import PageTables
 
 
 @dataclass(eq=False)
 class Pinned:
-    """Pages that a session keeps between its requests. They are never preempted or shared."""
+    """Pages that a session keeps between its requests. They are never preempted or shared, and no window slides."""
 
     idle_timeout: float | None = None
-    pages: list[int] = field(default_factory=list)
+    pages: PageTables = field(default_factory=PageTables)
     length: int = 0  # the position at which its current request starts
     seen: Counter[int] = field(default_factory=Counter)  # how many tokens each layer has run
     last_used: float = field(default_factory=time.monotonic)
@@ -47,7 +48,7 @@ class Request(abc.ABC):
         self.caller: object = None  # the same for requests that were submitted together
         self.resting = False  # it waits for something outside the engine, and gets no step until the next sweep
         self.done = False
-        self.pages: list[int] = []
+        self.pages = PageTables()
         self.scheduled = 0  # positions given to the runner
         self.steps_in_flight = 0
         self.last_step = -1

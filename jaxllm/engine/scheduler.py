@@ -8,11 +8,12 @@ import numpy as np
 from jaxllm.engine.batch import MicroBatch, Piece
 from jaxllm.engine.drafts.speculator import Plan, Speculator
 from jaxllm.engine.generation import MAX_DRAFT, Generation
-from jaxllm.engine.pages import PagePool, pages_for
+from jaxllm.engine.pages import PagePool
 from jaxllm.engine.queue import Queue
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.step import PAGE_SIZE, Limits
 from jaxllm.engine.suspects import Suspects
+from jaxllm.engine.tables import PageTables, pages_needed
 
 PIECES_PER_STAGE = 16  # of a lone prompt on a pipeline, as long as each has a quarter of a step's tokens
 
@@ -62,14 +63,12 @@ class Scheduler:
             self.set_aside.remove(request)
         if not request.steps_in_flight:
             if not request.pinned or request.pinned.error:
-                self.pool.release(request.pages)
-                request.pages.clear()
-            request.pages = []
+                request.pages.release(self.pool)
+            request.pages = PageTables()
 
     def unpin(self, pinned: Pinned) -> None:
         """Free the pages of a session that has no request in flight."""
-        self.pool.release(pinned.pages)
-        pinned.pages.clear()
+        pinned.pages.release(self.pool)
 
     def restart(self, limits: Limits, speculator: Speculator | None) -> None:
         """Start over with an empty pool: steps in flight are void, and running requests will be recomputed."""
@@ -128,6 +127,7 @@ class Scheduler:
             try:
                 if not request.done:
                     self._deliver(piece, result[piece.output])
+                    request.pages.slide(self.pool, min(piece.stop, request.scheduled))
             except Exception as error:
                 self.failed[request] = error
                 self.pool.forget_pages(request.pages)  # they may be the cause
@@ -185,14 +185,14 @@ class Scheduler:
                 self._give(batch, request, others=bool(prefilling or self.waiting))
 
     def _drafts(self, decoding: list[Request]) -> Plan:
-        """A draft gets a page of its own only if that leaves one for each running request."""
+        """A draft gets a block of pages of its own only if that leaves one for each running request."""
         generations = [request for request in decoding if isinstance(request, Generation)]  # all or none
         if not self.speculator or not generations or not self.speculator.has_ideas(generations):
             return []
         for request in generations:
-            wanted = pages_for(min(request.scheduled + 1 + MAX_DRAFT, request.max_length - 1))
-            if wanted > len(request.pages) and self.pool.free > len(self.running):
-                request.pages += self.pool.claim(1) or ()
+            stop = min(request.scheduled + 1 + MAX_DRAFT, request.max_length - 1)
+            if 0 < request.pages.missing(stop) <= self.pool.free - len(self.running) * self.limits.layout.tables:
+                request.pages.grow(self.pool, stop)
         return self.speculator.plan(generations, len(self.running))
 
     def _give(self, batch: MicroBatch, request: Request, others: bool = False, draft: list[int] | None = None) -> None:
@@ -231,7 +231,7 @@ class Scheduler:
     def _blocked(self, request: Request, pages: int) -> bool:
         """Whether it could not have so many pages even if it ran alone. Notes since when."""
         held = self._pinned_pages() - len(request.pinned.pages if request.pinned else ())
-        blocked = held > 0 and pages > self.pool.size - held
+        blocked = bool(held or request.pinned) and pages > self.pool.size - held
         request.blocked_since = (request.blocked_since or time.monotonic()) if blocked else None
         return blocked
 
@@ -244,7 +244,7 @@ class Scheduler:
             index += 1
             if request is doomed or (left := self._left(request)) <= 0:
                 continue
-            missing = pages_for(request.scheduled + left) - len(request.pages) if request.uses_pages else 0
+            missing = request.pages.missing(request.scheduled + left) if request.uses_pages else 0
             in_doubt = missing > self.pool.free or request.blocked_since
             if in_doubt and self._blocked(request, len(request.pages) + missing):
                 if not request.pinned and not request.steps_in_flight:
@@ -260,29 +260,30 @@ class Scheduler:
                 self._preempt(victim)
             else:
                 if missing > 0:
-                    request.pages += self.pool.claim(missing) or ()
+                    request.pages.grow(self.pool, request.scheduled + left)
                 ready.append(request)
         return ready
 
     def _preempt(self, request: Request) -> None:
         self.running.remove(request)
-        self.pool.release(request.pages)
+        request.pages.release(self.pool)
         self._requeue(request)
         self.preemptions += 1
 
     def _requeue(self, request: Request) -> None:
         """Its pages are gone, so it starts again from its tokens, ahead of the others that wait."""
-        request.pages, request.scheduled, request.steps_in_flight = [], 0, 0
+        request.pages, request.scheduled, request.steps_in_flight = PageTables(), 0, 0
         self.waiting.add_first(request)
 
     def _admit(self) -> list[Request]:
-        """Start the first waiting request, if there are pages for all of its input."""
+        """Start the first waiting request, if there are pages to take it through all of its input."""
         while self.waiting and not self.short_of_pages and len(self.running) < self.limits.max_running:
             request = self.waiting.first()
             try:
                 length = request.schedulable(False)
-                if not (request.uses_pages and self._blocked(request, pages_for(length))):
-                    return self._start(request, length)
+                ahead = None if request.pinned else self.limits.ahead  # a session's layers may lag each other
+                if not (request.uses_pages and self._blocked(request, pages_needed(self.limits.layout, length, ahead))):
+                    return self._start(request, length, PageTables(self.limits.layout, ahead))
                 self.set_aside.append(request)
                 self._pinned_when_set_aside = self._pinned_pages()
             except Exception as error:
@@ -290,21 +291,20 @@ class Scheduler:
             self.waiting.discard(request)
         return []
 
-    def _start(self, request: Request, length: int) -> list[Request]:
-        shared = []
+    def _start(self, request: Request, length: int, pages: PageTables) -> list[Request]:
+        keys = []
         if self._prefix_cache and isinstance(request, Generation):
-            shared = self.pool.lookup(request.page_keys(min(request.reusable, length - 1) // PAGE_SIZE))
-        pages = self.pool.claim(pages_for(length) - len(shared) if request.uses_pages else 0, shared)
-        if pages is None:
+            keys = request.page_keys(min(request.reusable, length - 1) // PAGE_SIZE)
+        if (shared := pages.start(self.pool, keys, length if request.uses_pages else 0)) is None:
             self.short_of_pages = True
             return []
         self.waiting.discard(request)
         self.running.append(request)
-        request.pages, request.scheduled = pages, len(shared) * PAGE_SIZE
+        request.pages, request.scheduled = pages, shared * PAGE_SIZE
         if request.pinned:
             request.pinned.pages = pages
         if isinstance(request, Generation):
-            request.remembered = len(shared)
+            request.remembered = shared
             if request.started is None:
                 request.cached_tokens = request.scheduled
                 self.prompt_tokens += len(request.tokens)
@@ -314,8 +314,7 @@ class Scheduler:
 
     def _remember(self, request: Generation, full: int) -> None:
         if self._prefix_cache and request.cacheable and full > request.remembered:
-            for index, key in enumerate(request.page_keys(full)[request.remembered :], request.remembered):
-                self.pool.remember(key, request.pages[index])
+            request.pages.remember(self.pool, request.page_keys(full), request.remembered)
             request.remembered = full
 
 

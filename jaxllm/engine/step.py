@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from itertools import chain
 from typing import Any, Literal, Protocol
 
@@ -82,6 +83,12 @@ def _array(dtype: Any, *axes: str, **options: Any) -> Any:
     return field(metadata={"spec": ArraySpec(np.dtype(dtype), axes, **options)})
 
 
+def _optional(dtype: Any, *axes: str) -> Any:
+    """An array that most models leave empty."""
+    empty = partial(np.zeros, (0,) * len(axes), dtype)
+    return field(default_factory=empty, metadata={"spec": ArraySpec(np.dtype(dtype), axes)})
+
+
 @dataclass(frozen=True)
 class Step:
     """One micro-batch: pieces of several sequences, laid end to end.
@@ -96,17 +103,36 @@ class Step:
     tokens: np.ndarray = _array(np.int32, "tokens")  # -1 - r stands for what row r of the lane's previous step samples
     positions: np.ndarray = _array(np.int32, "tokens")
     starts: np.ndarray = _array(np.int32, "sequences", bounds=True)  # of each sequence's tokens
-    page_tables: np.ndarray = _array(np.int32, "sequences", "pages")
+    page_tables: np.ndarray = _array(np.int32, "sequences", "pages")  # block by block, a page of each full table
     rows: np.ndarray = _array(ROW, "rows")
     adjustment_starts: np.ndarray = _array(np.int32, "rows", bounds=True)
     adjustments: np.ndarray = _array(ADJUSTMENT, "adjustments", only_for="last")  # at most one for a row and token
     masks: np.ndarray = _array(np.int32, "masks", "mask_words", only_for="last")  # a bit for each token, set if allowed
     hidden: np.ndarray = _array(np.float32, "tokens", "width", only_for="first")  # in place of `tokens`, unless empty
     lane: int = 0  # a pipeline has one for each stage, and holds one step of each at a time
+    # Like `page_tables`, but from the oldest block that the sequence's first token in this step sees.
+    sliding_tables: np.ndarray = _optional(np.int32, "sequences", "sliding_pages")
 
 
 ARRAYS: dict[str, ArraySpec] = {each.name: each.metadata["spec"] for each in fields(Step) if each.metadata}
 SCALARS = tuple(each.name for each in fields(Step) if not each.metadata)
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    """A page holds PAGE_SIZE tokens of some of each stage's layers. A sequence has a table for each such group."""
+
+    full: int = 1  # tables that keep every token
+    sliding: int = 0  # tables whose layers see at most `window` tokens
+    window: int = 0
+    layers: int = 0  # in a page; 0 stands for all of a stage's
+
+    @property
+    def tables(self) -> int:
+        return self.full + self.sliding
+
+
+ONE_TABLE = PageLayout()
 
 
 @dataclass(frozen=True)
@@ -119,11 +145,25 @@ class Limits:
     max_step_tokens: int
     stages: int = 1
     draft_context: int = 0  # the positions that its draft model takes; 0 without one
+    layout: PageLayout = ONE_TABLE
+
+    def tokens_in(self, pages: int) -> int:
+        """So many pages are the memory of this many tokens in every layer."""
+        return pages * PAGE_SIZE // self.layout.tables
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.tokens_in(self.pages)
 
     @property
     def depth(self) -> int:
         """Steps in flight: one in each stage, and one queued behind them."""
         return self.stages + 1
+
+    @property
+    def ahead(self) -> int:
+        """The most tokens in flight."""
+        return self.depth * self.max_step_tokens
 
     @property
     def max_rows(self) -> int:

@@ -3,10 +3,12 @@
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
 from jaxllm.engine.pages import pages_for
-from jaxllm.engine.step import PAGE_SIZE, Limits
+from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, Limits, PageLayout
+from jaxllm.engine.tables import pages_needed
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
+from jaxllm.planning.paging import choose_layout, longest_sequence
 
 SCRIPT_TOKENS = 16384
 _STEP_TOKENS, _RUNNING = 2048, 256  # an accelerator's defaults
@@ -16,7 +18,8 @@ def check_context(options: Options, config: ModelConfig) -> None:
     context, limit, pool = options.max_context, config.max_position_embeddings, options.kv_cache_tokens
     if context and context > limit and not config.alibi:  # ALiBi has no table or training length to run out of
         raise InvalidArgument(f"max_context is {context}, but the model's limit is {limit}; lower max_context")
-    if context and pool and context > pool:
+    slides = choose_layout(config, [range(config.num_hidden_layers)]).sliding  # then it depends on the mesh
+    if context and pool and context > pool and not slides:
         raise InvalidArgument(
             f"max_context is {context}, but kv_cache_tokens is {pool}; lower the one or raise the other"
         )
@@ -35,19 +38,54 @@ def scratch_bytes(options: Options, config: ModelConfig, plan: ShardPlan) -> int
     return 16 * tokens * hidden + max(layer, head)
 
 
-def choose_limits(options: Options, config: ModelConfig, stages: int, cpu: bool, room: int, serving: bool) -> Limits:
+def kv_tokens_for(options: Options, layout: PageLayout, stages: int, cpu: bool, context: int) -> int:
+    """The smallest `kv_cache_tokens` that holds one sequence of `context` tokens."""
+    return -(-pages_needed(layout, context, _ahead(options, stages, cpu)) // layout.tables) * PAGE_SIZE
+
+
+def longest_context(options: Options, layout: PageLayout, stages: int, cpu: bool, kv_tokens: int, limit: int) -> int:
+    """The longest sequence, up to `limit`, that a pool of `kv_tokens` holds."""
+    longest = longest_sequence(layout, pages_for(kv_tokens) * layout.tables, _ahead(options, stages, cpu), limit)
+    return longest if longest > pages_for(kv_tokens) * PAGE_SIZE else min(kv_tokens, limit)
+
+
+def choose_limits(
+    options: Options,
+    config: ModelConfig,
+    stages: int,
+    cpu: bool,
+    room: int,
+    serving: bool,
+    layout: PageLayout = ONE_TABLE,
+) -> Limits:
     """`room` is how many tokens of KV cache would fill all the free memory of the fullest device."""
-    step_tokens = options.max_step_tokens or (256 if cpu else _STEP_TOKENS)
+    step_tokens = _step_tokens(options, cpu)
     running = min(options.max_running or (64 if cpu else _RUNNING), step_tokens)
     context = options.max_context or config.max_position_embeddings
     if (tokens := options.kv_cache_tokens) is None:
         tokens = min(SCRIPT_TOKENS, room // 4)
         if serving:  # a CPU's memory is shared with everything else on the machine
             tokens = max(tokens, room // 8 if cpu else room * 17 // 20)
-        tokens = max(min(tokens, max(running * context, SCRIPT_TOKENS)), options.max_context or PAGE_SIZE)
+        least = options.max_context or PAGE_SIZE  # which even a session reaches, if there is room
+        least = least if least <= room else kv_tokens_for(options, layout, stages, cpu, least)
+        tokens = max(min(tokens, max(running * context, SCRIPT_TOKENS)), least)
     if tokens > room:
         raise InvalidArgument(
             f"a KV cache of {tokens} tokens does not fit in the free memory, which holds {room}; "
             "lower kv_cache_tokens and max_context, quantize the model, or use more devices"
         )
-    return Limits(pages_for(tokens), min(context, tokens), running, step_tokens, stages)
+    longest = longest_context(options, layout, stages, cpu, tokens, context)
+    if options.max_context and longest < context:
+        raise InvalidArgument(
+            f"max_context is {context}, but kv_cache_tokens is {tokens}, which holds a sequence of {longest} tokens; "
+            f"lower max_context, or raise kv_cache_tokens to {kv_tokens_for(options, layout, stages, cpu, context)}"
+        )
+    return Limits(pages_for(tokens) * layout.tables, longest, running, step_tokens, stages, layout=layout)
+
+
+def _step_tokens(options: Options, cpu: bool) -> int:
+    return options.max_step_tokens or (256 if cpu else _STEP_TOKENS)
+
+
+def _ahead(options: Options, stages: int, cpu: bool) -> int:
+    return Limits(1, 1, 1, _step_tokens(options, cpu), stages).ahead

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxllm.base.mesh_shape import AXES, MeshShape
 from jaxllm.base.options import Options
-from jaxllm.engine.step import PAGE_SIZE, Description
+from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, Description
 from jaxllm.kernels.formats import FORMATS
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
@@ -20,6 +20,7 @@ from jaxllm.mesh.devices import free_memory
 from jaxllm.mesh.hosts import Hosts, all_hosts
 from jaxllm.mesh.plan import plan_shards
 from jaxllm.mesh.select import select_links
+from jaxllm.planning.paging import choose_layout
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
 from jaxllm.runner.compile_cache import enable_compile_cache, replace_damaged_entries
 from jaxllm.runner.device import DeviceRunner
@@ -59,17 +60,18 @@ def build_runner(
     network, params = load_network(options, tensors, mesh, hosts)
     draft = hosts.together(lambda: _load_draft(opened, mesh) if hosts.index == 0 else None)
     draft_context = hosts.gather(draft[0].model.config.max_position_embeddings if draft else 0)[0]
+    network = replace(network, layout=choose_layout(config, network.plan.layers, drafting=draft_context > 0))
     shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
     scratch = 0 if platform == "cpu" else scratch_bytes(replace(options, kernels=kernels), config, network.plan)
     room = min(hosts.gather(_kv_room(network, params, draft, memory, scratch)))
-    limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving)
+    limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving, network.layout)
     limits = replace(limits, draft_context=min(draft_context, limits.max_context))
     placement = tuple(map(len, network.plan.layers)), tuple(device.process_index for device in mesh.devices.flat)
     description = Description(str(shape), kernels, platform, options.quantize, *placement)
     network.links.connect()
 
     def start() -> DeviceRunner:
-        small = DeviceRunner(*draft, replace(limits, stages=1), description) if draft else None
+        small = DeviceRunner(*draft, replace(limits, stages=1, layout=ONE_TABLE), description) if draft else None
         drafter = DraftRunner(small, small.network.model.config, config) if small else None
         runner = DeviceRunner(network, params, limits, description, drafter)
         if serving:
@@ -119,7 +121,8 @@ def _kv_room(network: Network, params: Params, draft: Loaded | None, memory: int
         used = len(network.plan.layers[stage]) / network.plan.slots if network.platform == "cpu" else 1
         weights = used * _bytes(params) + (_bytes(draft[1]) if draft else 0)
         free = min(free, max(int(memory / len(network.mesh.local_devices) - weights), 0))
-    return free // (_bytes(network.cache(1)) + (_bytes(draft[0].cache(1)) if draft else 0)) * PAGE_SIZE
+    page = _bytes(network.cache(1)) + (_bytes(draft[0].cache(1)) if draft else 0)
+    return free // (page * network.layout.tables) * PAGE_SIZE
 
 
 def _bytes(arrays: Any) -> int:

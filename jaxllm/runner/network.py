@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxllm.base.mesh_shape import STAGE
-from jaxllm.engine.step import PAGE_SIZE
+from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, PageLayout
 from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ShardPlan
@@ -31,6 +31,7 @@ class Network:
     exact: bool  # float32 throughout
     loader: Loader | None = None  # what read the weights, and can read new ones into the same layout
     alike: bool = False  # given the same logits, every device is sure to draw the same tokens
+    layout: PageLayout = ONE_TABLE
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -45,7 +46,7 @@ class Network:
     def cache(self, pages: int) -> jax.ShapeDtypeStruct:
         dim = self.model.config.head_dim
         kv_heads = self.plan.splits["kv_heads"].width // dim
-        local = self.kernels.cache(self.plan.slots, pages, kv_heads, PAGE_SIZE, dim, self.exact)
+        local = self.kernels.cache(self.layout.layers or self.plan.slots, pages, kv_heads, PAGE_SIZE, dim, self.exact)
         return on_mesh(self.mesh, local.shape, local.dtype, "layers", "pages", "kv_heads")
 
     def everywhere(self, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxllm.engine.pages import pages_for
 from jaxllm.engine.step import ARRAYS, SCALARS, Limits, Step, mask_words
+from jaxllm.engine.tables import sliding_blocks
 
 ADJUSTMENT_CHUNK = 256  # the sampler reads this many at once, so it may read so far past the last
 _PACKED = {name: spec for name, spec in ARRAYS.items() if not spec.only_for}
@@ -31,7 +32,8 @@ class Bucket:
     tokens: int
     sequences: int
     rows: int
-    pages: int  # for each sequence
+    pages: int  # for each sequence. With no full table, as many as one would have
+    sliding_pages: int
     adjustments: int
     masks: int
     mask_words: int
@@ -66,6 +68,8 @@ class Bucket:
             packet[1:_HEADER] = [fields[name] for name in SCALARS] + [len(fields[name]) for name in ARRAYS]
             for name, (place, shape) in self._places.items():
                 padded, values = packet[place], fields[name].view(np.int32)
+                if not values.size:
+                    continue
                 if _PACKED[name].bounds:
                     padded[:] = values[-1]  # the entries of padding are empty
                 if values.ndim == 1:
@@ -103,12 +107,14 @@ def buckets(limits: Limits, width: int, vocab_size: int) -> list[Bucket]:
     sizes = [1]
     while sizes[-1] < limits.max_step_tokens:
         sizes.append(min(sizes[-1] * (4 if sizes[-1] < 256 else 2), limits.max_step_tokens))
+    layout, blocks = limits.layout, pages_for(limits.max_context)
     return [
         Bucket(
             tokens=size,
             sequences=min(size, limits.max_running),
             rows=min(size, limits.max_rows),
-            pages=pages_for(limits.max_context),
+            pages=blocks * max(layout.full, 1),
+            sliding_pages=min(sliding_blocks(layout, size), blocks) * layout.sliding,
             adjustments=limits.max_adjustments + ADJUSTMENT_CHUNK,
             masks=min(size, limits.max_rows),
             mask_words=mask_words(vocab_size),

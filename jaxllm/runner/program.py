@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from jaxllm.runner.attention import AttentionSettings
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, Packet, columns, device_dtype
 from jaxllm.runner.sampler import SAMPLE_WIDTH, sample
+from jaxllm.runner.tables import LayerTables
 from jaxllm.weights.params import Params, on_mesh
 
 Carried = tuple[jax.Array, jax.Array]  # from layer to layer: the activations and the cache
@@ -192,18 +192,20 @@ def _embed(network: Network, model: Decoder, packet: Packet, sampled: jax.Array,
 def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cache: jax.Array) -> Carried:
     """Run those of the packet's layers that this stage holds. An empty packet has none."""
     first, stop = network.stage_layers()
-    batch = Batch(packet["starts"], packet["positions"], packet["page_tables"])
-    settings, size = AttentionSettings(network, batch.positions), model.config.hidden_size
+    tables, size = LayerTables(network, packet), model.config.hidden_size
+    settings = AttentionSettings(network, packet["positions"])
     ends = jnp.maximum(packet["first_layer"], first) - first, jnp.minimum(packet["stop_layer"], stop) - first
 
-    def layer(slot: jax.Array, carried: Carried, batch: Batch = batch) -> Carried:
+    def layer(slot: jax.Array, carried: Carried, starts: jax.Array = packet["starts"]) -> Carried:
         x, cache = carried
-        shard = network.shard(batch.starts[-1], slot, first + slot)
+        shard = network.shard(starts[-1], slot, first + slot)
+        page_tables, index = tables.of(shard.layer, slot)
+        batch = Batch(starts, packet["positions"], page_tables)
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
             nonlocal cache
             rotation, scoring = settings.rotation(shard.layer), settings.scoring(shard.layer, sinks)
-            out, cache = network.kernels.attention(q, k, v, cache, slot, batch, rotation, scoring)
+            out, cache = network.kernels.attention(q, k, v, cache, index, batch, rotation, scoring)
             return out.reshape(len(q), -1)
 
         return model.block(x, attend, shard), cache
@@ -211,7 +213,7 @@ def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cach
     def layer_if_wanted(slot: jax.Array, carried: Carried) -> Carried:
         slot, x = lax.optimization_barrier((slot, carried[0]))  # or XLA may copy all layers out of a stack at once
         wanted = (ends[0] <= slot) & (slot < ends[1])
-        y, cache = layer(slot, (x, carried[1]), replace(batch, starts=jnp.where(wanted, batch.starts, 0)))
+        y, cache = layer(slot, (x, carried[1]), jnp.where(wanted, packet["starts"], 0))
         return jnp.where(wanted, y, x), cache
 
     if network.kernels.name == "pallas" and len(x) <= SMALL_STEP:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from jaxllm.base.options import Options, Serving, public_name
 from jaxllm.engine.engine import Engine
 from jaxllm.engine.intake import Intake
-from jaxllm.engine.step import PAGE_SIZE, Runner
+from jaxllm.engine.step import Runner
 from jaxllm.mesh.hosts import all_hosts
 from jaxllm.runner.opening import open_model, open_tokenizer
 
@@ -39,7 +39,7 @@ def load_model(options: Options, serving: bool) -> tuple[Runner, Intake]:
     log.info(
         "loaded %r on mesh %s (%s, %s kernels): max_context %d, KV cache of %d tokens",
         *(public_name(options.model), description.mesh, description.platform, description.kernels),
-        *(limits.max_context, limits.pages * PAGE_SIZE),
+        *(limits.max_context, limits.kv_tokens),
     )
     return runner, opened.intake(tokenizer, limits.max_context)
 

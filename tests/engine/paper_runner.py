@@ -48,14 +48,19 @@ class PaperRunner:
         self.in_flight.append(step)
         self.history.append(step)
 
+    def attend(self, step, sequence, token, position):
+        """Store a token, and return its sequence so far."""
+        table = step.page_tables[sequence]
+        self.memory[table[position // PAGE_SIZE], position % PAGE_SIZE] = token
+        return self.memory[table].ravel()[: position + 1]
+
     def collect(self):
         step, contexts = self.in_flight.popleft(), []
-        for sequence, table in enumerate(step.page_tables):
+        for sequence in range(len(step.page_tables)):
             for index in range(step.starts[sequence], step.starts[sequence + 1]):
                 token, position = step.tokens[index], step.positions[index]
                 token = token if token >= 0 else self.previous[step.lane]["token"][-1 - token]
-                self.memory[table[position // PAGE_SIZE], position % PAGE_SIZE] = token
-                contexts.append(self.memory[table].ravel()[: position + 1])
+                contexts.append(self.attend(step, sequence, token, position))
         self.previous[step.lane] = samples = np.zeros(len(step.rows), SAMPLE)
         if step.output != Output.SAMPLES:
             return np.array([[digest(context) % 1000] for context in contexts], np.float32)

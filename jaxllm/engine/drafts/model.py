@@ -1,7 +1,8 @@
 """Drafts from a small model. It draws with the request's own seed and settings, so it often draws the same token.
 
-Its KV cache has the same pages as the large model's, so it needs no pool of its own. But it runs only when it is asked,
-and so may be behind: each request knows how far the small model has read, and each full page what it holds there.
+Its KV cache has the page numbers of the large model's first table, so it needs no pool of its own. But it runs only
+when it is asked, and so may be behind: each request knows how far the small model has read, and each full page what it
+holds there.
 """
 
 import math
@@ -17,6 +18,7 @@ from jaxllm.engine.drafts.guess import Guess, HitRates
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.pages import pages_for
 from jaxllm.engine.step import PAGE_SIZE, Limits, Step
+from jaxllm.engine.tables import PageTables
 
 # A token's grade is by the probability that the small model gave it. The last rate is of tokens of any grade.
 _BOUNDS = (0.2, 0.4, 0.6, 0.8, 0.95)
@@ -31,7 +33,7 @@ _MAX_LAG = 32  # tokens to read first, for each one that the request may yet gen
 class _Reader:
     """The small model's place in one request."""
 
-    pages: list[int]  # the request's own list, which a preemption replaces
+    pages: PageTables  # the request's own, which a preemption replaces
     read: int  # positions that its cache holds
     offered: int  # pages that are in `_holds`
     known: int  # tokens that the request had at the last guess
@@ -57,7 +59,7 @@ class DraftModel:
 
     def extend(self, guesses: Sequence[tuple[Generation, Guess]]) -> None:
         """Run one step. It adds a token to each guess, unless the small model has more to read than a step holds."""
-        batch, answered = MicroBatch(guesses[0][0].kind, self._limits), []
+        batch, answered = MicroBatch(guesses[0][0].kind, self._limits, for_draft=True), []
         for request, guess in guesses:
             reader, stop = self._readers[request], len(request.tokens) + len(guess.tokens)
             if stop - reader.read <= batch.room:
@@ -83,7 +85,8 @@ class DraftModel:
         tokens, reader = request.tokens, self._readers.get(request)
         if reader is None or reader.pages is not request.pages:
             keys = request.page_keys((len(tokens) - 1) // PAGE_SIZE)
-            held = next((i for i, key in enumerate(keys) if self._holds.get(request.pages[i]) != key), len(keys))
+            pages = request.pages.first_table(0, len(keys))
+            held = next((i for i, key in enumerate(keys) if self._holds.get(pages[i]) != key), len(keys))
             reader = self._readers[request] = _Reader(request.pages, held * PAGE_SIZE, held, len(tokens))
         if request.steps_in_flight and len(tokens) == reader.known:
             return reader
@@ -100,11 +103,11 @@ class DraftModel:
         return reader
 
     def _wrote(self, request: Generation, reader: _Reader, stop: int) -> None:
-        for page in request.pages[reader.read // PAGE_SIZE : pages_for(stop)]:
+        for page in request.pages.first_table(reader.read // PAGE_SIZE, pages_for(stop)):
             self._holds.pop(page, None)
         reader.read, reader.known = stop, len(request.tokens)
         full = min(stop, reader.known - 1) // PAGE_SIZE
         if full > reader.offered:
-            new = slice(reader.offered, full)
-            self._holds.update(zip(request.pages[new], request.page_keys(full)[new], strict=True))
+            pages, keys = request.pages.first_table(reader.offered, full), request.page_keys(full)[reader.offered :]
+            self._holds.update(zip(pages, keys, strict=True))
             reader.offered = full

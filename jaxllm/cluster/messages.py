@@ -146,7 +146,7 @@ class Ready(Message, frozen=True):
     def __post_init__(self) -> None:
         limits, layout = self.limits, self.limits.layout
         sizes = limits.pages, limits.max_context, limits.max_running, limits.max_step_tokens, limits.stages
-        optional = limits.draft_context, *astuple(layout)
+        optional = limits.draft_context, limits.short_length, *astuple(layout)
         in_range = min(sizes) > 0 and min(optional) >= 0 and max(*sizes, *optional) < 2**31
         tables = 0 < layout.tables <= limits.pages and (layout.full or not limits.draft_context)
         if not (in_range and tables and bool(layout.window) == bool(layout.sliding)):

@@ -53,6 +53,8 @@ class MicroBatch:
         entries["page_tables"] = [pages.first_table(0, pages_for(stop)) if self._for_draft else pages.full_row(stop)]
         if self.limits.layout.sliding and not self._for_draft:
             entries["sliding_tables"] = [pages.sliding_row(start, stop)]
+        if self.limits.short_length:
+            entries["long"] = [request.long]
         results = "rows" if self.kind.output == Output.SAMPLES else "tokens"
         first = self.lengths[results]
         for name in [name for name, part in entries.items() if len(part)]:  # what raises must leave no part behind

@@ -15,7 +15,7 @@ from jaxllm.engine.adjustments import Adjustments, bias_table
 from jaxllm.engine.batch import Kind, MicroBatch
 from jaxllm.engine.constraints.masks import Masks
 from jaxllm.engine.outputs import Chunk, Timing, Usage
-from jaxllm.engine.pages import page_key, salt_key
+from jaxllm.engine.pages import page_key, root_key
 from jaxllm.engine.request import Request, not_finite
 from jaxllm.engine.sampling import Sampling
 from jaxllm.engine.step import PAGE_SIZE
@@ -52,6 +52,7 @@ class Generation(Request):
         self.sampling = sampling
         self.prompt_length = len(prompt)
         self.max_length = max_length  # of prompt and output together
+        self._rope_length = max_length  # the most tokens that its keys are right for
         self.end_tokens = end_tokens
         self._text, self.reader = text, reader
         self._masks, self._constraint = masks, masks and masks.constraint
@@ -93,11 +94,21 @@ class Generation(Request):
         """Whether its next step cannot be made until the last is collected, because of a draft or a grammar."""
         return bool(self.draft or (self._constraint and self.scheduled >= len(self.tokens)))
 
+    @property
+    def outgrown(self) -> bool:
+        """Whether it has become too long for LongRoPE's short factors, so that all its keys must be computed again."""
+        return len(self.tokens) > self._rope_length
+
+    def choose_rope(self, short_length: int) -> None:
+        if (long := 0 < short_length < len(self.tokens)) != self.long:
+            self.long, self._page_keys = long, []
+        self._rope_length = self.max_length if long or not short_length else short_length
+
     def page_keys(self, count: int) -> list[bytes]:
         """What the prefix cache calls its first `count` pages."""
         keys = self._page_keys
         while (page := len(keys)) < count:
-            previous = keys[-1] if page else salt_key(self.sampling.cache_salt)
+            previous = keys[-1] if page else root_key(self.sampling.cache_salt, self.long)
             keys.append(page_key(previous, self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]))
         return keys[:count]
 
@@ -115,7 +126,7 @@ class Generation(Request):
         known = len(self.tokens)
         if runs_ahead and self.scheduled == known and not (self.adjustments.follow_output or self._constraint):
             known += 1
-        return min(known, max(self.max_length - 1, 1))
+        return min(known, max(self.max_length - 1, 1), self._rope_length)
 
     def add_to(self, batch: MicroBatch, stop: int) -> None:
         """Most positions only fill the KV cache. Those that need logits each take one of the step's few rows.
@@ -147,9 +158,10 @@ class Generation(Request):
         batch.add(self, stop, tokens=tokens, rows=rows, adjustments=adjustments, adjustment_starts=ends, masks=masks)
 
     def draft_room(self, adjustments: int) -> int:
-        """The longest draft that fits its answer, its pages and so many more adjustments. The first token has none."""
+        """The longest draft that fits its answer, RoPE, pages and so many more adjustments. A first token has none."""
         known = self.scheduled + 1
-        room = min(self.max_length - 1, self.pages.reach) - known if known > self.prompt_length else 0
+        stop = min(self.max_length - 1, self._rope_length, self.pages.reach)
+        room = stop - known if known > self.prompt_length else 0
         most = self.adjustments.size() + MAX_DRAFT * self.adjustments.follow_output  # for one row
         return min(room, adjustments // most) if most else room
 

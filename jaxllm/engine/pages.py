@@ -14,9 +14,10 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def salt_key(salt: str | None) -> bytes:
+def root_key(salt: str | None, long: bool) -> bytes:
     """What comes before a first page. Being personalised, it is never the key of some tokens."""
-    return b"" if salt is None else hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+    key = b"" if salt is None else hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+    return hashlib.blake2b(key, digest_size=16, person=b"long").digest() if long else key
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:

@@ -52,6 +52,11 @@ class Request(abc.ABC):
         self.scheduled = 0  # positions given to the runner
         self.steps_in_flight = 0
         self.last_step = -1
+        self.long = False  # its keys have LongRoPE's long factors
+
+    def choose_rope(self, short_length: int) -> None:
+        """Before its first position is scheduled. The length of the whole sequence decides, not that of a piece."""
+        self.long = 0 < short_length < self.schedulable(False)
 
     @abc.abstractmethod
     def schedulable(self, runs_ahead: bool) -> int:

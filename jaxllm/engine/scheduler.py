@@ -50,6 +50,7 @@ class Scheduler:
             # A session has had its turn in the queue, whose head may be waiting for the very pages it holds.
             request.pages, request.scheduled = request.pinned.pages, request.pinned.length
             request.last_step = self._turn
+            request.choose_rope(self.limits.short_length)
             self.running.insert(0, request)
         else:
             self.waiting.add(request)
@@ -133,6 +134,8 @@ class Scheduler:
                 self.pool.forget_pages(request.pages)  # they may be the cause
             if request.done:
                 self.remove(request)
+            elif isinstance(request, Generation) and request.outgrown and not request.steps_in_flight:
+                self._stop(request)
 
     def _deliver(self, piece: Piece, output: np.ndarray) -> None:
         if not isinstance(request := piece.request, Generation):
@@ -265,10 +268,14 @@ class Scheduler:
         return ready
 
     def _preempt(self, request: Request) -> None:
+        self._stop(request)
+        self.preemptions += 1
+
+    def _stop(self, request: Request) -> None:
+        """Take the pages of a running request that has no step in flight."""
         self.running.remove(request)
         request.pages.release(self.pool)
         self._requeue(request)
-        self.preemptions += 1
 
     def _requeue(self, request: Request) -> None:
         """Its pages are gone, so it starts again from its tokens, ahead of the others that wait."""
@@ -280,6 +287,7 @@ class Scheduler:
         while self.waiting and not self.short_of_pages and len(self.running) < self.limits.max_running:
             request = self.waiting.first()
             try:
+                request.choose_rope(self.limits.short_length)
                 length = request.schedulable(False)
                 ahead = None if request.pinned else self.limits.ahead  # a session's layers may lag each other
                 if not (request.uses_pages and self._blocked(request, pages_needed(self.limits.layout, length, ahead))):

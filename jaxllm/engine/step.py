@@ -112,6 +112,7 @@ class Step:
     lane: int = 0  # a pipeline has one for each stage, and holds one step of each at a time
     # Like `page_tables`, but from the oldest block that the sequence's first token in this step sees.
     sliding_tables: np.ndarray = _optional(np.int32, "sequences", "sliding_pages")
+    long: np.ndarray = _optional(np.int32, "sequences")  # 1 for those that take LongRoPE's long factors
 
 
 ARRAYS: dict[str, ArraySpec] = {each.name: each.metadata["spec"] for each in fields(Step) if each.metadata}
@@ -146,6 +147,7 @@ class Limits:
     stages: int = 1
     draft_context: int = 0  # the positions that its draft model takes; 0 without one
     layout: PageLayout = ONE_TABLE
+    short_length: int = 0  # the most tokens in a sequence with LongRoPE's short factors; 0 without LongRoPE
 
     def tokens_in(self, pages: int) -> int:
         """So many pages are the memory of this many tokens in every layer."""

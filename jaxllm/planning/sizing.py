@@ -80,7 +80,13 @@ def choose_limits(
             f"max_context is {context}, but kv_cache_tokens is {tokens}, which holds a sequence of {longest} tokens; "
             f"lower max_context, or raise kv_cache_tokens to {kv_tokens_for(options, layout, stages, cpu, context)}"
         )
-    return Limits(pages_for(tokens) * layout.tables, longest, running, step_tokens, stages, layout=layout)
+    pages, short = pages_for(tokens) * layout.tables, short_length(config)
+    return Limits(pages, longest, running, step_tokens, stages, layout=layout, short_length=short)
+
+
+def short_length(config: ModelConfig) -> int:
+    """The most tokens in a sequence with LongRoPE's short factors, or 0 without LongRoPE."""
+    return max((rope.short_length for rope in config.layer_ropes or (config.rope,) if rope), default=0)
 
 
 def _step_tokens(options: Options, cpu: bool) -> int:

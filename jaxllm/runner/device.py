@@ -155,7 +155,7 @@ class DeviceRunner:
         layers = np.array([step.first_layer, step.stop_layer], np.int32)
         program = self._program(tokens)
         self.yield_to_xla()
-        result = program(self.params, _padded(x, shape), _padded(grad, shape), layers)
+        result = program(self.params, _padded(x, shape), _padded(grad, shape), layers, np.int32(len(x)))
         return result.block_until_ready() if self.network.links.name == "native" else result
 
     def _advance(self, ticks: int) -> None:

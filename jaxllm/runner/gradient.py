@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.kernels.xla import rotate
+from jaxllm.planning.sizing import short_length
 from jaxllm.runner.attention import AttentionSettings
 from jaxllm.runner.dense import DifferentiableKernels, attention
 from jaxllm.runner.network import Network
@@ -23,16 +24,18 @@ from jaxllm.weights.params import Params
 class _Sweep:
     """One device's part in a pass over x [tokens, width]: whole sequences of one `length`, laid end to end.
 
+    `live` is that length without its padding.
+
     Every device of a stage has the same activations, but only a share of their gradient: the shares add up to it.
     That is the convention under which JAX transposes psum and all_gather when check_vma is off.
     """
 
-    def __init__(self, network: Network, params: Params, x: jax.Array, length: int, layers: Any) -> None:
+    def __init__(self, network: Network, params: Params, x: jax.Array, length: int, live: Any, layers: Any) -> None:
         links = network.links.differentiable()
         self.network = network = replace(network, kernels=DifferentiableKernels(network.kernels), links=links)
         self.model, self.x, self.length, self.layers = network.model.bind(params), x, length, layers
         self.positions = jnp.arange(len(x)) % length
-        self.settings = AttentionSettings(network, self.positions)
+        self.settings = AttentionSettings(network, self.positions, live > short_length(network.model.config))
         self.first, stop = network.stage_layers()
         self.own = jnp.maximum(layers[0], self.first), jnp.minimum(layers[1], stop)
 
@@ -96,16 +99,20 @@ class _Sweep:
 
 
 def trace_backward(network: Network, params: Params, tokens: int) -> jax.stages.Traced:
-    """(params, x, the gradient of the output, [first layer, stop]) -> the gradient of x. All are [tokens, width]."""
+    """(params, x, the gradient of the output, [first layer, stop], live tokens) -> the gradient of x.
 
-    def backward(params: Params, x: jax.Array, grad: jax.Array, layers: jax.Array) -> jax.Array:
-        sweep = _Sweep(network, params, x, tokens, layers)
+    x and both gradients are [tokens, width].
+    """
+
+    def backward(params: Params, x: jax.Array, grad: jax.Array, layers: jax.Array, live: jax.Array) -> jax.Array:
+        sweep = _Sweep(network, params, x, tokens, live, layers)
         y, inputs = sweep.forward()
         result = sweep.backward(inputs, sweep.share(grad[:, : y.shape[1]]).astype(y.dtype))
         return jnp.where(layers[0] < layers[1], result, grad)
 
     x = network.everywhere(jnp.float32, tokens, network.width)
-    return trace(network, backward, (params, x, x, network.everywhere(jnp.int32, 2)), PartitionSpec())
+    layers, live = network.everywhere(jnp.int32, 2), network.everywhere(jnp.int32)
+    return trace(network, backward, (params, x, x, layers, live), PartitionSpec())
 
 
 def differentiable(network: Network, params: Params, max_context: int) -> Callable[[Params, Any], jax.Array]:
@@ -116,7 +123,7 @@ def differentiable(network: Network, params: Params, max_context: int) -> Callab
 
     def sweep_of(params: Params, x: jax.Array) -> _Sweep:
         flat = network.widen(x.reshape(-1, x.shape[2]))
-        return _Sweep(network, params, flat, x.shape[1], (0, config.num_hidden_layers))
+        return _Sweep(network, params, flat, x.shape[1], x.shape[1], (0, config.num_hidden_layers))
 
     def mapped(function: Callable, in_specs: tuple, out_specs: Any) -> Callable:
         options = {"mesh": network.mesh, "in_specs": (specs, *in_specs), "out_specs": out_specs}

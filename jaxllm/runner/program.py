@@ -193,7 +193,7 @@ def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cach
     """Run those of the packet's layers that this stage holds. An empty packet has none."""
     first, stop = network.stage_layers()
     tables, size = LayerTables(network, packet), model.config.hidden_size
-    settings = AttentionSettings(network, packet["positions"])
+    settings = AttentionSettings(network, packet["positions"], _long_tokens(packet))
     ends = jnp.maximum(packet["first_layer"], first) - first, jnp.minimum(packet["stop_layer"], stop) - first
 
     def layer(slot: jax.Array, carried: Carried, starts: jax.Array = packet["starts"]) -> Carried:
@@ -222,6 +222,12 @@ def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cach
     else:
         y, cache = lax.fori_loop(*ends, layer, (x[:, :size], cache))
     return jnp.concatenate([y, x[:, size:]], axis=1), cache
+
+
+def _long_tokens(packet: Packet) -> jax.Array:
+    """Which tokens take LongRoPE's long factors."""
+    tokens = jnp.arange(len(packet["tokens"]))
+    return packet["long"][jnp.searchsorted(packet["starts"][1:], tokens, side="right", method="compare_all")] > 0
 
 
 def _sample(network: Network, model: Decoder, packet: Packet, x: jax.Array, apart: dict[str, Any]) -> jax.Array:

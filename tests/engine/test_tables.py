@@ -1,7 +1,8 @@
-"""Sliding tables on a paper runner, which checks every key that a token sees in every table."""
+"""Sliding tables and LongRoPE on a paper runner, which checks every key that a token sees in every table."""
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ class CheckingRunner(TimedRunner):
         super().__init__(limits, repeats, **options)
         self.slots = np.full((limits.pages, PAGE_SIZE, 2), -1)
         self.numbers, self.prefixes = {}, []  # a prefix has its tokens, and the numbers of all its own prefixes
+        self.long = {}  # by number: which of LongRoPE's factors its key has
 
     def attend(self, step, sequence, token, position):
         layout, start = self.limits.layout, step.positions[step.starts[sequence]]
@@ -38,11 +40,16 @@ class CheckingRunner(TimedRunner):
                 first = max(start + 1 - layout.window, 0) // PAGE_SIZE
                 pages = step.sliding_tables[sequence, table - layout.full :: layout.sliding]
             seen.append((pages[positions // PAGE_SIZE - first], positions % PAGE_SIZE))
+        long = bool(self.limits.short_length and step.long[sequence])
         before = self.slots[seen[0]][-2, 0] if position else -1
-        if (number := self.numbers.setdefault((before, token), len(self.prefixes))) == len(self.prefixes):
+        if (number := self.numbers.setdefault((before, token, long), len(self.prefixes))) == len(self.prefixes):
             self.prefixes.append(np.vstack([*self.prefixes[before : before + 1], [token, number]]))
         tokens, numbers = self.prefixes[number].T
         assert len(tokens) == position + 1
+        if self.limits.short_length:
+            assert self.long.setdefault(number, long) == self.long.get(before, long) == long
+            sampled = step.rows["index"][step.rows["target"] < 0] - step.starts[sequence] + start
+            assert long == (position >= self.limits.short_length) or (long and position not in sampled)
         for table, (pages, slots) in enumerate(seen):
             self.slots[pages[-1], slots[-1]] = number, table
             held = self.slots[pages, slots]
@@ -67,6 +74,7 @@ def random_limits(rng, context, drafting):
     """With barely the pages for one sequence."""
     layout = PageLayout(rng.randint(drafting, 2), rng.randint(1, 3), rng.choice([2, 9, 16, 17, 40]))
     limits = Limits(0, context, rng.randint(1, 6), rng.choice([3, 8, 16, 40]), rng.choice([1, 1, 2, 3]), layout=layout)
+    limits = replace(limits, short_length=rng.choice([0, 32, 45, 70]))
     return replace(limits, pages=pages_needed(layout, context, limits.ahead) + rng.choice([0, 1, 7]))
 
 
@@ -171,3 +179,28 @@ def test_a_session_keeps_every_page_and_cannot_outgrow_the_pool():
         drain(engine)
     assert isinstance(error := calls[1].results[0], InvalidArgument) and "145 tokens" in str(error)
     assert calls[2].results[0][0][-1, 0] == digest(ids(144)) % 1000 and engine.load().kv_tokens_used == 144
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("speculate", [False, True])
+def test_an_answer_that_outgrows_the_short_factors_is_computed_again_once(speculate, stages):
+    limits = replace(limits_of(ONE_TABLE, 512), stages=stages, short_length=48)
+    engine, options = engine_of(limits, speculate, repeats=1.0), {"max_tokens": 40, "echo": True, "logprobs": 0}
+    request = ask(engine, ids(20), **options)
+    drain(engine)
+    assert outcome(request) == plain(ids(20), 400, 1.0, **options) and bool(usage(request).accepted_tokens) == speculate
+    assert sum(len(step.tokens) for step in engine.runner.history) == 48 + 59 and not engine.load().preemptions
+    later = [ask(engine, request.tokens[:length], max_tokens=1) for length in (48, 49)]
+    drain(engine)
+    assert [request.cached_tokens for request in later] == [32, 48]
+
+
+def test_forced_tokens_may_jump_over_the_short_length():
+    engine = engine_of(replace(limits_of(ONE_TABLE, 512), short_length=24))
+    request, forced = ask(engine, ids(20), max_tokens=15), [*range(1, 8)]
+    request._constraint = SimpleNamespace(
+        forced=lambda: forced.pop() if forced else None, accept=lambda token: None, complete=False
+    )
+    drain(engine)
+    assert request.tokens[21:28] == [*range(7, 0, -1)]
+    assert request.tokens[28:] == plain(request.tokens[:28], 400, 0, max_tokens=7)[0]

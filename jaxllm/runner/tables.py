@@ -18,13 +18,12 @@ class LayerTables:
         if not layout.sliding:
             return
         sequences, blocks = len(full), full.shape[1] // max(layout.full, 1)
-        # A kernel wants an entry for every block. Those outside the step's windows repeat the nearest one inside.
+        # A kernel wants an entry for every block. Those behind the window repeat its first.
         held = packet["sliding_tables"].reshape(sequences, -1, layout.sliding)
         first = jnp.maximum(packet["positions"][packet["starts"][:-1]] + 1 - layout.window, 0) // PAGE_SIZE
-        nearest = jnp.clip(jnp.arange(blocks) - first[:, None], 0, held.shape[1] - 1)
-        sliding = held[jnp.arange(sequences)[:, None], nearest]
-        full = full.reshape(sequences, blocks, -1)[:, :, : layout.full]
-        self._tables = jnp.concatenate([full, sliding], axis=2).transpose(2, 0, 1)
+        offsets = jnp.maximum(jnp.arange(blocks) - first[:, None], 0)
+        sliding = [jnp.take_along_axis(held[:, :, table], offsets, 1, mode="clip") for table in range(layout.sliding)]
+        self._tables = jnp.stack([full[:, table :: layout.full] for table in range(layout.full)] + sliding)
         self._places = jnp.array(layer_places(network.model.config, network.plan.layers, layout), jnp.int32)
 
     def of(self, layer: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -76,10 +76,7 @@ class ElasticPolicy:
         with leader.changed:
             leader.changed.wait_for(lambda: len(leader.connected()) >= leading.min_workers)
         mesh = self._form([])
-        # Requests were admitted under this limit, so every later mesh must hold it. How far sliding windows reach
-        # beyond the pool depends on the mesh, so the default does not count on that.
-        if not options.max_context:
-            mesh.limits = replace(mesh.limits, max_context=min(mesh.limits.max_context, mesh.limits.kv_tokens))
+        # Requests were admitted under this limit, so every later mesh must hold it.
         self._options = replace(options, max_context=mesh.limits.max_context)
         intake = opened.intake(tokenizer, mesh.limits.max_context)
         engine = self._engine = make_engine(options, mesh, intake, self._serving)
@@ -142,6 +139,8 @@ class ElasticPolicy:
         with self.leader.changed:
             for member in mesh.members:
                 member.serving_since, member.unreachable = now if member.channel else None, False
+        if not self._options.max_context:  # a later mesh may not take sliding windows as far beyond the pool
+            mesh.limits = replace(mesh.limits, max_context=min(mesh.limits.max_context, mesh.limits.kv_tokens))
         log.info(
             "formed mesh %s in %.1f s: max_context %d, KV cache of %d tokens",
             *(mesh.description.mesh, now - began, mesh.limits.max_context, mesh.limits.kv_tokens),

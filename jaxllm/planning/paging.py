@@ -38,7 +38,7 @@ def layer_places(config: ModelConfig, stages: Sequence[range], layout: PageLayou
     A stage fills the tables in order, first with the layers that see everything. So one with a window may be left in a
     full table, which only keeps more than it needs.
     """
-    places = {}
+    places: dict[int, tuple[int, int]] = {}
     for stage in stages:
         ordered = sorted(stage, key=lambda layer: bool(_window(config, layer)))
         places |= {layer: divmod(rank, layout.layers) for rank, layer in enumerate(ordered)}

@@ -57,6 +57,6 @@ def test_a_session_keeps_its_short_keys(model, folder):
     torch, cache = pytest.importorskip("torch"), None
     with model.session() as session:
         for part in (IDS[:10], IDS[10:18], IDS[18:38], IDS[38:]):
-            output = reference(folder)(torch.tensor([part]), past_key_values=cache, use_cache=True)
+            output = reference(folder)(torch.tensor([part]), None, None, cache, use_cache=True)  # its name varies
             cache = output.past_key_values
             np.testing.assert_allclose(model.head(session.forward(part)), output.logits[0], atol=1e-3)

@@ -15,6 +15,8 @@ from jaxllm.mesh.rules import Chosen
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
 from jaxllm.planning.footprint import Footprint
+from jaxllm.planning.paging import choose_layout
+from jaxllm.planning.sizing import kv_tokens_for
 
 USABLE = 0.9  # of a device's memory; the rest is left for activations and the runtime
 ROOMY_TOKENS = 4096  # a mesh that holds less KV cache than this, or than the model's context, is a last resort
@@ -131,6 +133,9 @@ def place(
     if options.stage_layers is None:
         counts = _divide(config, options, plan, stages, roomy) or _divide(config, options, plan, stages, needed)
         plan = plan_model(config, shape, counts, options.partition_rules)
+    if options.max_context and not options.kv_cache_tokens:  # with sliding windows, a smaller pool holds it
+        layout = choose_layout(config, plan.layers, bool(options.draft_model))
+        needed = roomy = kv_tokens_for(options, layout, shape.stages, used[0].platform == "cpu", options.max_context)
     parts = shares(config, options, plan, used[0].platform)
     tokens = min(share.kv_tokens(device.memory) for share, device in zip(parts, used, strict=True))
     crosses = any(device.host != stage[0].host for stage in stages for device in stage)
@@ -170,7 +175,7 @@ def roomier(
 def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str) -> list[Share]:
     """Each device's share, stage by stage. Of `options`, dtype, quantize, kernels and sync_dtype count."""
     cost, last = Footprint(config, options, plan, platform == "cpu"), plan.shape.stages - 1
-    parts = []
+    layout, parts = choose_layout(config, plan.layers, bool(options.draft_model)), []
     for stage, layers in enumerate(plan.layers):
         weights = cost.ends(stage) + cost.layers(stage)
         within, hop = cost.within_stage(stage), cost.wire(max(config.hidden_size, config.embedding_size))
@@ -178,14 +183,15 @@ def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str
         for rank in range(plan.shape.tensor):
             padding = weights - cost.ends(stage, rank) - cost.layers(stage, rank)
             read = cost.read(stage, cost.experts_chosen(rank=rank))
-            parts.append(Share(layers, weights, padding, cost.kv() * plan.slots, *traffic, read))
+            parts.append(Share(layers, weights, padding, cost.kv() * layout.layers * layout.tables, *traffic, read))
     return parts
 
 
-def draft_bytes(config: ModelConfig, options: Options, large: Options) -> int:
+def draft_bytes(config: ModelConfig, options: Options, large: Options, large_config: ModelConfig) -> int:
     """A draft model's weights, and its part of the KV cache that the `large` model's options ask for."""
     share = shares(config, options, plan_model(config, MeshShape(1, 1)), "cpu")[0]
-    return math.ceil((share.weights + share.kv_per_token * _needed_tokens(large)) / USABLE)
+    tables = choose_layout(large_config, [range(large_config.num_hidden_layers)], drafting=True).tables
+    return math.ceil((share.weights + share.kv_per_token * tables * _needed_tokens(large)) / USABLE)
 
 
 def _stages(used: list[Device], shape: MeshShape) -> list[list[Device]]:

@@ -32,7 +32,7 @@ class OpenedModel:
     @property
     def draft_bytes(self) -> int:
         """What its draft model takes of the mesh's first device."""
-        return draft_bytes(self.draft.config, self.draft.options, self.options) if self.draft else 0
+        return draft_bytes(self.draft.config, self.draft.options, self.options, self.config) if self.draft else 0
 
     def intake(self, tokenizer: Tokenizer | None, max_context: int) -> Intake:
         pooling = cache(partial(read_pooling, self.source.file))

@@ -32,6 +32,8 @@ def scratch_bytes(options: Options, config: ModelConfig, plan: ShardPlan) -> int
     widest = max(sum(width[axis] for axis in matrix.rows) for matrix in matrices)
     tokens, size = options.max_step_tokens or _STEP_TOKENS, 4 if options.dtype == "float32" else 2
     layer = widest * (4 * tokens + size * hidden)  # the widest product, and its matrix, copied or unpacked
+    if config.mixture:  # each choice of an expert has its own input and results, both sorted and not
+        layer = max(layer, tokens * config.mixture.chosen * (12 * hidden + 20 * width["expert_mlp"]))
     head = 12 * min(max(options.max_running or _RUNNING, 64), tokens) * config.vocab_size  # the sampler's logits
     if options.kernels == "xla":  # the head is copied too
         head += size * hidden * width["vocab"]

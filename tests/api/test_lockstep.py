@@ -13,9 +13,11 @@ import jaxllm
 from tests import tiny
 from tests.api import script
 from tests.cluster.processes import JAXLLM, run_together
+from tests.models.families import CONFIGS
 
 # A process gets its virtual devices for its first mesh, so the largest comes first.
-ON_TWO = ["bloom 2x4", "llama 1x2", "llama 2x2 xla"]  # `conversation` and `unequal` run llama on 2x1
+# `conversation` and `unequal` run llama on 2x1.
+ON_TWO = ["bloom 2x4", "llama 1x2", "llama 2x2 xla", "experts 1x2"]
 SCRIPTS = ["mistakes", "conversation", "unequal", "drafting", "choices", "own_files", "training", "alone", "example"]
 
 
@@ -31,6 +33,7 @@ def folder(tmp_path_factory, tiny_llama, tiny_bloom):
         ("bloom", tiny_bloom),
     ):
         shutil.copytree(model, folder / name)
+    tiny.write_model(folder / "experts", CONFIGS["qwen3_moe"], use_sliding_window=True, sliding_window=5)
     tiny.write_model(folder / "tuned", tiny.LLAMA, seed=1)
     for file in (folder / "bare").glob("tokenizer*"):
         file.unlink()
@@ -58,7 +61,7 @@ def folder(tmp_path_factory, tiny_llama, tiny_bloom):
 @pytest.fixture(scope="module")
 def expected(folder):
     tokens = {}
-    for model in ("llama", "bloom", "tuned"):
+    for model in ("llama", "bloom", "experts", "tuned"):
         with jaxllm.LLM(folder / model, **script.SMALL) as llm:
             tokens[model] = script.tokens(llm)
     return tokens
@@ -90,7 +93,9 @@ def test_two_processes_give_the_tokens_of_one(two, expected, llm, case):
         pytest.param(3, ["llama 2x3", "bloom 3x1", "llama 1x3"]),
         pytest.param(3, ["llama 3x1 xla", "bloom 1x3 xla"], marks=pytest.mark.slow),
         pytest.param(4, ["llama 4x2", "bloom 1x4", "llama 2x2", "llama 4x1"], marks=pytest.mark.slow),
-        pytest.param(2, ["llama 2x4", "llama 2x1", "bloom 2x1", "bloom 1x2"], marks=pytest.mark.slow),
+        pytest.param(
+            2, ["llama 2x4", "llama 2x1", "bloom 2x1", "bloom 1x2", "experts 2x2 xla"], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_other_meshes_give_the_tokens_of_one_process(folder, expected, count, cases):

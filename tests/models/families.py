@@ -42,7 +42,10 @@ CONFIGS = {family: config | {"model_type": family} for family, config in _CONFIG
 def published(folder, family, **changes):
     """As transformers saves it: under the names, and in the layout, that the family has on the hub."""
     written = tiny.write_model(folder / "written", CONFIGS[family], tokenizer=False, **changes)
-    reference(written).save_pretrained(folder / family)
+    loaded = reference(written)
+    fresh = type(loaded)(loaded.config)  # one that was loaded would keep the names that it came with
+    fresh.load_state_dict(loaded.state_dict())
+    fresh.save_pretrained(folder / family)
     (folder / family / "config.json").write_text((written / "config.json").read_text())
     return folder / family
 

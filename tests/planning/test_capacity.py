@@ -17,6 +17,7 @@ from jaxllm.runner.build import load_network
 from jaxllm.runner.opening import open_model, open_tensors
 from tests import tiny
 from tests.configs import BLOOM_176B, LLAMA_3_8B, LLAMA_3_70B, config_of
+from tests.models.families import CONFIGS
 
 GB = 10**9
 MODELS = {
@@ -25,6 +26,7 @@ MODELS = {
     "bloom": tiny.BLOOM,
     "opt": tiny.OPT | {"word_embed_proj_dim": 20, "do_layer_norm_before": False},
     "gpt2": tiny.GPT2,
+    **{family: CONFIGS[family] for family in ("qwen3_moe", "gpt_oss")},
 }
 
 
@@ -57,7 +59,7 @@ def test_figures_equal_a_real_load(tmp_path, name, settings):
     on_cpu = shares(config, options, network.plan, "cpu")
     for stage, devices in enumerate(network.mesh.devices):  # a stage's first device holds a part of everything
         assert on_cpu[stage * len(devices)].weights == filled_bytes(params, devices[0])
-    assert {share.kv_per_token for share in on_cpu} == {device_bytes(network.cache(1)) // 16}
+    assert {share.kv_per_token for share in on_cpu} == {device_bytes(network.cache(network.layout.tables)) // 16}
     if options.kernels == "xla":
         allocated = sum(map(device_bytes, jax.tree.leaves(params)))
         assert {share.weights for share in shares(config, options, network.plan, "gpu")} == {allocated}

@@ -19,20 +19,28 @@ from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.xla_links import XlaLinks
 from jaxllm.models.registry import build_model
 from jaxllm.planning.capacity import plan_model
+from jaxllm.planning.paging import choose_layout
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, buckets
 from jaxllm.runner.program import trace_step
 from jaxllm.weights.formats import plan_formats
 from jaxllm.weights.params import abstract_params
-from tests.configs import BLOOM_176B, LLAMA_3_70B, config_of
+from tests.configs import BLOOM_176B, GPT_OSS_120B, LLAMA_3_70B, config_of
 
-MODELS = {"llama-70b": (LLAMA_3_70B, "2x4"), "bloom-176b": (BLOOM_176B, "4x8")}
+MODELS = {"llama-70b": (LLAMA_3_70B, "2x4"), "bloom-176b": (BLOOM_176B, "4x8"), "gpt-oss": (GPT_OSS_120B, "2x4")}
 TARGETS = {"cuda": ("gpu", "pallas", "NVIDIA H100 80GB HBM3"), "tpu": ("tpu", "auto", "TPU v5")}
 DECODE, PREFILL, PAGES = 16, 2048, 4096
 CASES = [
-    *((model, target, tokens, None, "auto") for model in MODELS for target in TARGETS for tokens in (DECODE, PREFILL)),
+    *(
+        (model, target, tokens, None, "auto")
+        for model in list(MODELS)[:2]
+        for target in TARGETS
+        for tokens in (DECODE, PREFILL)
+    ),
     ("llama-70b", "cuda", 1, "int4", "auto"),
     ("llama-70b", "cuda", PREFILL, None, "float32"),
+    ("gpt-oss", "cuda", DECODE, None, "auto"),
+    *(pytest.param(("gpt-oss", target, PREFILL, None, "auto"), marks=pytest.mark.slow) for target in TARGETS),
 ]
 
 
@@ -65,10 +73,12 @@ def step(request, tmp_path_factory):
     model, plan = build_model(config), plan_model(config, shape, planned["stage_layers"])
     kernels, stored = select_kernels(kernel_name, platform, None, 1), "bfloat16" if dtype == "auto" else dtype
     declared = model.declarations()
-    formats = plan_formats(declared, {path: [FORMATS[stored]] for path in declared}, Options(quantize=quantize))
+    stored = {path: [FORMATS["mxfp4" if each.experts and each.columns else stored]] for path, each in declared.items()}
+    formats = plan_formats(declared, stored, Options(quantize=quantize))
     params = abstract_params(declared, formats, plan, kernels, mesh)
-    network = Network(model, plan, kernels, XlaLinks(mesh), mesh, platform, exact=dtype == "float32")
-    limits = Limits(PAGES, 8192, 256, PREFILL, shape.stages)
+    layout = choose_layout(config, plan.layers)
+    network = Network(model, plan, kernels, XlaLinks(mesh), mesh, platform, exact=dtype == "float32", layout=layout)
+    limits = Limits(PAGES, 8192, 256, PREFILL, shape.stages, layout=layout)
     bucket = next(
         bucket for bucket in buckets(limits, network.width, network.model.config.vocab_size) if bucket.tokens == tokens
     )
@@ -91,7 +101,7 @@ def collectives(jaxpr):
 
 def test_a_device_holds_what_the_plan_says(step):
     weights = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(step.params))
-    per_token = step.cache.size * step.cache.dtype.itemsize // (PAGES * PAGE_SIZE)
+    per_token = step.cache.size * step.cache.dtype.itemsize * step.network.layout.tables // (PAGES * PAGE_SIZE)
     assert {(d["weights"], d["kv_per_token"]) for d in step.planned["devices"]} == {(weights, per_token)}
 
 

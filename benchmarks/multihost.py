@@ -39,6 +39,7 @@ TOKENS = {1: 48, 16: 24}  # for each of so many streams
 PROMPT_TOKENS = 2048
 SYNC_DTYPES = ("float32", "bfloat16", "int8")
 SPLITS = {"1x2": {"mesh": "1x2"}, "2x1": {"mesh": "2x1"}}
+SLICED = {"1x2 with sliced experts": {"mesh": "1x2", "partition_rules": {"expert_mlp": "tensor"}}}
 GLOO = {"1x2 with Gloo": {"mesh": "1x2", "links": "xla"}}
 
 
@@ -70,7 +71,7 @@ def decode(model: Path, rounds: int, splits: dict[str, dict], hosts: Sequence[Ho
         for name, mesh in meshes.items():
             gain, share = (Ratio.of(found[name], found[side]) for side in ("one", "ceiling"))
             line = f"    {name if name.startswith(mesh) else f'{name}, {mesh}'}: {gain}, {share} of the ceiling"
-            if name not in GLOO:  # a pipeline with one stream has one core busy at a time
+            if name not in GLOO | SLICED:  # a pipeline with one stream has one core busy at a time
                 pace = alone if (mesh, streams) == ("2x1", 1) else shared
                 line += f"; predicted {predict(model, mesh, streams, pace, link) / gain.second:.2f}x"
             print(line)
@@ -163,7 +164,7 @@ def run(part: str, model: Path, rounds: int) -> None:
         with namespaces(2, delay_ms=1 if part == "delay" else 0) as hosts:
             decode(model, rounds, SPLITS if part == "tcp" else {"the planner's choice": {}}, hosts)
     elif part == "decode":
-        decode(model, rounds, SPLITS | GLOO)
+        decode(model, rounds, SPLITS | (SLICED if open_model(Options(model)).config.mixture else GLOO))
     elif part in ("prompt", "crowd"):
         (prompt if part == "prompt" else crowd)(model, rounds)
     else:

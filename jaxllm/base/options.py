@@ -70,7 +70,10 @@ class Options:
     quantize: str | None = option(None, "Hold the weights as int8 or int4.", one_of("int8", "int4"))
     kernels: str = option("auto", "auto, xla, native (CPU) or pallas (GPU).", one_of("auto", "xla", "native", "pallas"))
     max_context: int | None = option(
-        None, "Most tokens in a prompt and its output. By default the model's limit or the KV pool.", integer(2), int
+        None,
+        "Most tokens in a prompt and its output. By default the model's limit, or what the KV pool holds.",
+        integer(2),
+        int,
     )
     kv_cache_tokens: int | None = option(
         None, "Size of the KV pool. A server sizes it from free memory; a script gets a modest one.", integer(2), int

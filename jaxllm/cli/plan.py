@@ -172,7 +172,8 @@ def _recommendation(best: Placement, count: int) -> str:
         text += " --stage-layers " + ",".join(map(str, best.stage_layers))
     if best.shape.size < count:
         text += f" on device{'s' * (best.shape.size > 1)} {', '.join(map(str, best.devices))}"
-    return f"{text}\nIt has room for {best.kv_tokens:,} tokens of KV cache."
+    longer = f", and so for a sequence of {best.context:,}" if best.context > best.kv_tokens else ""
+    return f"{text}\nIt has room for {best.kv_tokens:,} tokens of KV cache{longer}."
 
 
 def _alternative(other: Placement, slowdown: float) -> str:
@@ -184,7 +185,9 @@ def _alternative(other: Placement, slowdown: float) -> str:
 def _as_json(placement: Placement, devices: Sequence[Device]) -> dict[str, Any]:
     return {
         "mesh": str(placement.shape),
-        **{name: getattr(placement, name) for name in ("stage_layers", "fits", "crosses_hosts", "kv_tokens")},
+        **{
+            name: getattr(placement, name) for name in ("stage_layers", "fits", "crosses_hosts", "kv_tokens", "context")
+        },
         "devices": [
             {"device": index, **vars(share)}
             | {"layers": list(share.layers), "kv_tokens": share.kv_tokens(devices[index].memory)}

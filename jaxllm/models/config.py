@@ -25,6 +25,10 @@ class Mixture:
     layers: tuple[int, ...] | None = None  # that have experts, if some have a plain MLP
     format: str | None = None  # of their matrices, if the config says that they are published quantized
 
+    def chosen_by(self, tokens: float) -> float:
+        """How many different experts so many tokens choose, on average, if all are equally likely."""
+        return self.experts * (1 - (1 - self.chosen / self.experts) ** tokens)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:

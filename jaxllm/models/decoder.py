@@ -19,6 +19,7 @@ from jaxllm.models.shard import Shard
 # A multimodal checkpoint has the text model's tensors under this, and beside them those that read pictures.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")
 _NOT_TEXT = ("vision_tower.*", "multi_modal_projector.*")
+_USUAL_STEP = 8  # tokens. The balance of a pipeline matters only to several streams, which read more experts than one
 
 
 class Attend(Protocol):
@@ -102,11 +103,11 @@ class Decoder(nnx.Module):
 
     def dimensions(self) -> Dimensions:
         sizes, layers, mixture = self.axis_sizes(), range(self.config.num_hidden_layers), self.config.mixture
-        work = sum(  # the weights that one token is multiplied with
+        work = sum(  # the weights that a step reads
             sum(sizes[axis] for axis in matrix.rows)
             * sizes[matrix.columns]
             * len(matrix.among(layers))
-            * (mixture.chosen if mixture and matrix.experts else 1)
+            * (mixture.chosen_by(_USUAL_STEP) if mixture and matrix.experts else 1)
             for matrix in self.declarations().values()
             if matrix.columns and matrix.place == "layers"
         )

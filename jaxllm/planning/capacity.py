@@ -16,7 +16,7 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
 from jaxllm.planning.footprint import Footprint
 from jaxllm.planning.paging import choose_layout
-from jaxllm.planning.sizing import kv_tokens_for
+from jaxllm.planning.sizing import kv_tokens_for, longest_context
 
 USABLE = 0.9  # of a device's memory; the rest is left for activations and the runtime
 ROOMY_TOKENS = 4096  # a mesh that holds less KV cache than this, or than the model's context, is a last resort
@@ -56,9 +56,14 @@ class Placement:
     devices: tuple[int, ...]  # indices into the list that was given, stage by stage
     shares: tuple[Share, ...]  # of those devices
     kv_tokens: int  # on the fullest of them
-    fits: bool
+    context: int  # the longest sequence that those hold, which sliding windows make longer
+    needed: int  # tokens of KV cache, for what the options ask
     roomy: bool
     crosses_hosts: bool  # within a stage
+
+    @property
+    def fits(self) -> bool:
+        return self.kv_tokens >= self.needed
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -127,21 +132,23 @@ def place(
     order = sorted(chosen or range(shape.size), key=lambda index: (hosts[devices[index].host], index))
     used = [devices[index] for index in order]
     stages = _stages(used, shape)
-    needed = _needed_tokens(options)
-    roomy = options.kv_cache_tokens or options.max_context or min(ROOMY_TOKENS, config.max_position_embeddings)
-    plan = plan_model(config, shape, options.stage_layers, options.partition_rules)
+    plan, cpu = plan_model(config, shape, options.stage_layers, options.partition_rules), used[0].platform == "cpu"
+    modest = 0 if options.kv_cache_tokens or options.max_context else min(ROOMY_TOKENS, config.max_position_embeddings)
     if options.stage_layers is None:
-        counts = _divide(config, options, plan, stages, roomy) or _divide(config, options, plan, stages, needed)
+        needed = _pool_tokens(config, options, plan, cpu)
+        counts = _divide(config, options, plan, stages, modest or needed) or _divide(
+            config, options, plan, stages, needed
+        )
         plan = plan_model(config, shape, counts, options.partition_rules)
-    if options.max_context and not options.kv_cache_tokens:  # with sliding windows, a smaller pool holds it
-        layout = choose_layout(config, plan.layers, bool(options.draft_model))
-        needed = roomy = kv_tokens_for(options, layout, shape.stages, used[0].platform == "cpu", options.max_context)
+    needed = _pool_tokens(config, options, plan, cpu)
     parts = shares(config, options, plan, used[0].platform)
     tokens = min(share.kv_tokens(device.memory) for share, device in zip(parts, used, strict=True))
     crosses = any(device.host != stage[0].host for stage in stages for device in stage)
     layers = tuple(map(len, plan.layers))
+    layout = choose_layout(config, plan.layers, bool(options.draft_model))
+    context = longest_context(options, layout, shape.stages, cpu, tokens, config.max_position_embeddings)
     return Placement(
-        shape, layers, tuple(order), tuple(parts), tokens, tokens >= needed, tokens >= max(roomy, needed), crosses
+        shape, layers, tuple(order), tuple(parts), tokens, context, needed, tokens >= max(modest, needed), crosses
     )
 
 
@@ -202,6 +209,14 @@ def _needed_tokens(options: Options) -> int:
     return options.kv_cache_tokens or options.max_context or PAGE_SIZE
 
 
+def _pool_tokens(config: ModelConfig, options: Options, plan: ShardPlan, cpu: bool) -> int:
+    """With sliding windows, a pool holds a `max_context` that is larger than itself."""
+    if options.kv_cache_tokens or not options.max_context:
+        return _needed_tokens(options)
+    layout = choose_layout(config, plan.layers, bool(options.draft_model))
+    return kv_tokens_for(options, layout, plan.shape.stages, cpu, options.max_context)
+
+
 def _divide(
     config: ModelConfig, options: Options, plan: ShardPlan, stages: list[list[Device]], tokens: int
 ) -> list[int] | None:
@@ -232,15 +247,13 @@ def _divide(
 def _too_large(
     config: ModelConfig, options: Options, devices: Sequence[Device], tried: Sequence[Placement]
 ) -> InvalidArgument:
-    tokens = _needed_tokens(options)
-
-    def fullest(placement: Placement) -> tuple[float, float, int, MeshShape]:
-        needs = [(share.weights + share.kv_per_token * tokens) / USABLE for share in placement.shares]
+    def fullest(placement: Placement) -> tuple[float, float, int, MeshShape, int]:
+        needs = [(share.weights + share.kv_per_token * placement.needed) / USABLE for share in placement.shares]
         memories = [devices[index].memory for index in placement.devices]
         need, memory = max(zip(needs, memories, strict=True), key=lambda pair: pair[0] / max(pair[1], 1))
-        return need / max(memory, 1), need, memory, placement.shape
+        return need / max(memory, 1), need, memory, placement.shape, placement.needed
 
-    _, need, memory, shape = min(map(fullest, tried), key=lambda found: found[0])
+    _, need, memory, shape, tokens = min(map(fullest, tried), key=lambda found: found[0])
     whole = shares(config, options, plan_model(config, MeshShape(1, 1)), devices[0].platform)[0]
     ways = ["add devices or memory"]
     if options.quantize != "int4":

@@ -67,14 +67,14 @@ class Footprint:
         return round(self._in_a_step(stage, experts, weights))
 
     def experts_chosen(self, tokens: float = 1, rank: int | None = None) -> float:
-        """How many of a device's experts some tokens choose in a layer, on average, if all are equally likely.
+        """How many of a device's experts some tokens choose in a layer, on average.
 
         Without a `rank` it is the device that gets the most, for which the others of its stage wait.
         """
         if not (mixture := self.config.mixture):
             return 0
         split, count, devices = self.plan.splits["experts"], mixture.experts, self.plan.shape.tensor
-        chance = 1 - (1 - mixture.chosen / count) ** tokens
+        chance = mixture.chosen_by(tokens) / count
         if rank is not None or split.width == count:
             return chance * len(split.ranges[rank or 0])
         spread = math.sqrt(split.width * chance * (1 - chance) * (count - split.width) / (count - 1))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 from jaxllm.base.errors import InvalidArgument
@@ -12,11 +13,12 @@ from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size, parse_size
 from jaxllm.mesh.devices import make_mesh
 from jaxllm.mesh.hosts import Hosts
-from jaxllm.planning.capacity import USABLE, Device, choose_mesh, plan_model, shares
+from jaxllm.planning.capacity import USABLE, Device, choose_mesh, place, plan_model, shares
+from jaxllm.planning.footprint import Footprint
 from jaxllm.runner.build import load_network
 from jaxllm.runner.opening import open_model, open_tensors
 from tests import tiny
-from tests.configs import BLOOM_176B, LLAMA_3_8B, LLAMA_3_70B, config_of
+from tests.configs import BLOOM_176B, GEMMA_3_4B, GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B, QWEN3_30B, config_of
 from tests.models.families import CONFIGS
 
 GB = 10**9
@@ -170,3 +172,35 @@ def test_planning_starts_no_back_end(tiny_llama):
     """JAX would refuse this platform."""
     command = [sys.executable, "-m", "jaxllm", "plan", tiny_llama, "--memory", "1GB"]
     assert b"--mesh 1x1" in subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "none"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "stored", "read"),
+    [
+        (QWEN3_30B, 2 * 30.53e9, 2 * 3.04e9),  # of its 3.35 billion active parameters, 0.31 are the embedding
+        (GPT_OSS_120B, 65.25e9, 5.0e9),  # 5.1 billion active parameters, 3.6 of them in MXFP4
+    ],
+)
+@pytest.mark.parametrize("axis", ["experts", "expert_mlp"])
+def test_experts_are_stored_once_and_mostly_not_read(settings, stored, read, axis):
+    config, options = config_of(settings), Options(partition_rules={axis: "tensor"})
+    parts = place(config, options, [Device(80 * GB)] * 4, parse_mesh("2x2")).shares
+    assert sum(share.weights for share in parts) == pytest.approx(stored, rel=0.005)
+    assert sum(share.read for share in parts) == pytest.approx(read, rel=0.015)
+
+
+@pytest.mark.parametrize(("tokens", "devices"), [(1, 2), (1, 8), (6, 3), (64, 4)])
+def test_the_busiest_device_is_as_busy_as_in_random_draws(tokens, devices):
+    config, rng = config_of(QWEN3_30B), np.random.default_rng(0)
+    plan = plan_model(config, parse_mesh(f"1x{devices}"), None, [("experts", "tensor")])
+    chosen = (rng.random((300, tokens, 128)).argsort() < 8).any(axis=1)
+    busiest = np.max([chosen[:, own].sum(axis=1) for own in plan.splits["experts"].ranges], axis=0)
+    assert Footprint(config, Options(), plan, True).experts_chosen(tokens) == pytest.approx(busiest.mean(), rel=0.08)
+
+
+def test_a_long_context_fits_where_most_layers_slide():
+    """In every layer, Gemma 3's 131,072 tokens would take 18 GB."""
+    config, options = config_of(GEMMA_3_4B), Options(max_context=131072)
+    assert choose_mesh(config, options, [Device(16 * GB, platform="gpu")]).context == 131072
+    with pytest.raises(InvalidArgument, match=r"a KV cache of 2\d{4} tokens 3\.\d+ GB"):
+        choose_mesh(config, options, [Device(12 * GB, platform="gpu")])

@@ -19,7 +19,7 @@ from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size
 from jaxllm.cli.measure import Workload, measure
 from jaxllm.kernels.formats import FORMATS
-from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, LinearCase
+from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, GroupedCase, LinearCase
 from jaxllm.models.config import ModelConfig
 
 FULL = Workload(prompt_tokens=2048, output_tokens=128, concurrency=16)
@@ -34,7 +34,9 @@ def kernel_cases(small: bool) -> Iterator[LinearCase | AttentionCase]:
         yield from (
             LinearCase(FORMATS[format], dtype, tokens) for format in (dtype, "int8", "int4") for tokens in (16, 64)
         )
+        yield from (GroupedCase(FORMATS[format], dtype, tokens) for format in (dtype, "mxfp4") for tokens in (16, 64))
         yield from (AttentionCase(32, 8, 128, dtype, tokens) for tokens in (16, 64, 272))
+        yield AttentionCase(64, 8, 64, dtype, 16, cap=2.0, sinks=True)
     yield AttentionCase(32, 8, 128, "bfloat16", 2048, cudnn=True)
 
 

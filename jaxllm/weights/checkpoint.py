@@ -16,7 +16,7 @@ from jaxllm.kernels.formats import FORMATS, QUANTIZED, Format
 from jaxllm.weights.folder import Folder
 from jaxllm.weights.source import Slice, TensorInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds experts to version 1
 MANIFEST = "jaxllm.json"
 UNFINISHED = ".converting"
 WEIGHTS = "weights"
@@ -84,7 +84,10 @@ class Checkpoint:
             self.quantize: str | None = manifest["quantize"]
             self._files = set(manifest["files"])
             self._tensors = {name: _parse_entry(**fields) for name, fields in manifest["tensors"].items()}
-            if version != FORMAT_VERSION or self.quantize not in (None, *(format.name for format in QUANTIZED)):
+            if version not in (1, FORMAT_VERSION) or self.quantize not in (
+                None,
+                *(format.name for format in QUANTIZED),
+            ):
                 raise ValueError(f"format_version is {version!r} and quantize is {self.quantize!r}")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InvalidArgument(f"{where} is damaged ({error!r:.200}); {AGAIN}") from error

@@ -68,7 +68,7 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
             for name, path in files.items():
                 _write(root / name, path.read_bytes())
             manifest = {
-                "format_version": FORMAT_VERSION,
+                "format_version": FORMAT_VERSION if config.mixture else 1,  # the oldest that holds it
                 "id": uuid.uuid4().hex,
                 "quantize": quantize or source.quantize,
                 "files": list(files),

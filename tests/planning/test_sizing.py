@@ -4,12 +4,12 @@ from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
 from jaxllm.planning.capacity import plan_model
 from jaxllm.planning.sizing import scratch_bytes
-from tests.configs import LLAMA_3_8B, LLAMA_3_70B, config_of
+from tests.configs import GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B, config_of
 
 
 @pytest.mark.parametrize(
     ("settings", "mesh", "quantize", "compiled"),
-    [(LLAMA_3_70B, "2x4", None, 559e6), (LLAMA_3_8B, "1x1", "int4", 412e6)],
+    [(LLAMA_3_70B, "2x4", None, 559e6), (LLAMA_3_8B, "1x1", "int4", 412e6), (GPT_OSS_120B, "1x1", None, 631e6)],
 )
 def test_scratch_covers_the_largest_step_without_much_waste(settings, mesh, quantize, compiled):
     """`compiled` is the temp_size_in_bytes of a step of 2,048 tokens, as XLA (JAX 0.10.2) compiles it for an H100."""

@@ -30,3 +30,12 @@ def test_version_1_checkpoints_still_give_their_logits(name):
     expected = json.loads((VERSION_1 / name / "expected.json").read_text())
     with jaxllm.LLM(VERSION_1 / name, dtype="float32", kernels="xla", mesh="1x1") as llm:
         np.testing.assert_allclose(llm.logits(expected["token_ids"]), expected["logits"], atol=1e-3)
+
+
+def test_a_version_2_checkpoint_gives_its_logits():
+    """gpt-oss, with experts in MXFP4. Like those of version 1, its files never change."""
+    folder = VERSION_1.with_name("version-2") / "mxfp4"
+    assert checksum(folder) == "7c787485119d61dfb7426a33042ef52e1b9d6934df63ff80eafbd1c096be7a8a"
+    expected = json.loads((folder / "expected.json").read_text())
+    with jaxllm.LLM(folder, dtype="float32", kernels="xla", mesh="1x1") as llm:
+        np.testing.assert_allclose(llm.logits(expected["token_ids"]), expected["logits"], atol=1e-3)

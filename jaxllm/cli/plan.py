@@ -145,12 +145,21 @@ def _rows(placement: Placement, devices: Sequence[Device]) -> Iterator[tuple[str
         "does not fit": not placement.fits,
         "little room for the KV cache": placement.fits and not placement.roomy,
         "a stage spans hosts": placement.crosses_hosts,
+        "whole experts": _experts(placement) == "experts",
+        "sliced experts": _experts(placement) == "expert_mlp",
     }
     mesh, note = str(placement.shape), "; ".join(text for text, holds in notes.items() if holds)
     for cells, run in itertools.groupby(figures, figures.__getitem__):
         first, *others = run
         yield mesh, f"{first}-{others[-1]}" if others else str(first), *cells, note
         mesh = note = ""
+
+
+def _experts(placement: Placement) -> str | None:
+    """The axis by which a stage's devices divide the experts, if they do."""
+    plan = placement.plan
+    divided = (axis for axis in ("experts", "expert_mlp") if axis in plan.splits and plan.rules[axis])
+    return next(divided, None) if plan.shape.tensor > 1 else None
 
 
 def _print_table(rows: list[tuple[str, ...]]) -> None:
@@ -188,6 +197,7 @@ def _as_json(placement: Placement, devices: Sequence[Device]) -> dict[str, Any]:
         **{
             name: getattr(placement, name) for name in ("stage_layers", "fits", "crosses_hosts", "kv_tokens", "context")
         },
+        "experts_divided_by": _experts(placement),
         "devices": [
             {"device": index, **vars(share)}
             | {"layers": list(share.layers), "kv_tokens": share.kv_tokens(devices[index].memory)}

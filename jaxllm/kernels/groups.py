@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 TILE = 128  # rows that one product takes, at most
+_NONE = 2**31 - 1  # sorts after every matrix
 
 Product = Callable[[jax.Array], jax.Array]  # of some rows with one matrix
 
@@ -20,12 +21,13 @@ class Groups(NamedTuple):
     starts: jax.Array  # [groups + 1]: in `order`
 
 
-def sort_choices(chosen: jax.Array, matrices: int) -> Groups:
-    keys = jnp.where(chosen < 0, matrices, chosen).ravel()
+def sort_choices(chosen: jax.Array, most: int) -> Groups:
+    """Into at `most` so many groups."""
+    keys = jnp.where(chosen < 0, _NONE, chosen).ravel()
     keys, order = lax.sort_key_val(keys, jnp.arange(len(keys)))
-    first = (jnp.diff(keys, prepend=-1) > 0) & (keys < matrices)
-    (starts,) = jnp.nonzero(first, size=min(len(keys), matrices) + 1, fill_value=(keys < matrices).sum())
-    return Groups(order, jnp.minimum(keys[starts[:-1]], matrices - 1), starts)
+    first = (jnp.diff(keys, prepend=-1) > 0) & (keys < _NONE)
+    (starts,) = jnp.nonzero(first, size=min(len(keys), most) + 1, fill_value=(keys < _NONE).sum())
+    return Groups(order, jnp.where(jnp.diff(starts) > 0, keys[starts[:-1]], 0), starts)
 
 
 def inputs_of(x: jax.Array, choices: jax.Array, k: int) -> jax.Array:
@@ -34,10 +36,10 @@ def inputs_of(x: jax.Array, choices: jax.Array, k: int) -> jax.Array:
 
 
 def by_group(
-    x: jax.Array, chosen: jax.Array, matrices: int, width: int, product_with: Callable[[jax.Array], Product]
+    x: jax.Array, chosen: jax.Array, most: int, width: int, product_with: Callable[[jax.Array], Product]
 ) -> jax.Array:
     """float32 [tokens, k, width]. `product_with(index)` is called once for each matrix that was chosen."""
-    (tokens, k), groups = chosen.shape, sort_choices(chosen, matrices)
+    (tokens, k), groups = chosen.shape, sort_choices(chosen, most)
     size = min(tokens, max(tokens // 8, 16), TILE)
 
     def group(index: jax.Array, out: jax.Array) -> jax.Array:

@@ -64,11 +64,11 @@ class Kernels(Protocol):
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
         """[tokens, columns] -> float32 [tokens, rows]: x times the transpose of that layer's matrix."""
 
-    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
         """float32 [tokens, k, rows]: each token times the k matrices of the stack that int32 [tokens, k] names.
 
         x is [tokens, columns], or [tokens, k, columns] with an input for each choice. A choice of -1 gives zeros, and a
-        token names no matrix twice. Only the matrices that are named are read.
+        token names no matrix twice. Only the matrices that are named are read, of which there are at `most` so many.
         """
 
     def route(self, logits: jax.Array, k: int, renormalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:

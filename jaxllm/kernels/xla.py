@@ -43,9 +43,9 @@ class XlaKernels:
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
         return self._product_with(weight, x.dtype, layer)(x)
 
-    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
         product_with = partial(self._product_with, weight, x.dtype)
-        return by_group(x, chosen, len(weight.parts[0]), weight.layout.rows, product_with)
+        return by_group(x, chosen, most, weight.layout.rows, product_with)
 
     def route(self, logits: jax.Array, k: int, renormalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
         largest, chosen = lax.top_k(logits, k)

@@ -10,6 +10,7 @@ from jaxllm.kernels.blocks import GROUP
 from jaxllm.mesh.rules import Chosen, Rules, rules_for
 
 ALIGNMENT = GROUP  # ranges of the MLP and the vocabulary never cut a group of quantized weights
+FAIR_PADDING = 1 / 8  # of the experts. With more, they are divided in whichever way pads less
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,13 @@ class ShardPlan:
 
 
 def plan_shards(
-    model: Dimensions, shape: MeshShape, stage_layers: Sequence[int] | None = None, chosen: Chosen = None
+    model: Dimensions,
+    shape: MeshShape,
+    stage_layers: Sequence[int] | None = None,
+    chosen: Chosen = None,
+    spans_hosts: bool = False,
 ) -> ShardPlan:
+    """`spans_hosts` says whether the devices of some stage are on several hosts."""
     layers, devices = model.layers, shape.tensor
     if shape.stages > layers:
         raise InvalidArgument(
@@ -70,7 +76,7 @@ def plan_shards(
             f"stage_layers must have one count for each of the {shape.stages} stages of mesh {shape} and add up to "
             f"the model's {layers} layers, got {','.join(map(str, counts))}"
         )
-    rules = rules_for(model.sizes.get("experts", 0), devices, chosen)
+    rules = rules_for(chosen, "experts" in model.sizes and _keeps_experts_whole(model.sizes, devices, spans_hosts))
     splits = {
         axis: _split_evenly(size, devices, axis) if rules.get(axis) else Split(size, (range(size),) * devices, size)
         for axis, size in model.sizes.items()
@@ -86,6 +92,15 @@ def balance_layers(model: Dimensions, speeds: Sequence[float]) -> list[int]:
     for _ in range(model.layers - len(speeds)):
         counts[min(range(len(speeds)), key=lambda s: (counts[s] + 1 + extra[s]) / speeds[s])] += 1
     return counts
+
+
+def _keeps_experts_whole(sizes: Mapping[str, int], devices: int, spans_hosts: bool) -> bool:
+    """Slices share a token's work evenly, but only whole experts let a host download no more than it holds."""
+    whole, sliced = (
+        max(_split_evenly(sizes[axis], devices, axis).width * devices / sizes[axis], 1 + FAIR_PADDING)
+        for axis in ("experts", "expert_mlp")
+    )
+    return spans_hosts if whole == sliced else whole < sliced
 
 
 def _round_up(size: int) -> int:

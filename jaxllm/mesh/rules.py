@@ -20,7 +20,7 @@ RULES: Rules = {
     "head_count": TENSOR,  # the same heads, with one entry for each
     "kv_heads": TENSOR,
     "mlp": TENSOR,
-    "experts": TENSOR,  # `rules_for` settles this and the next
+    "experts": None,  # `rules_for` divides this or the next
     "expert_mlp": None,
     "vocab": TENSOR,
     "hidden": None,
@@ -31,15 +31,18 @@ RULES: Rules = {
 }
 
 
-def rules_for(experts: int, devices: int, chosen: Chosen = None) -> Rules:
-    """The table for a stage of `devices`, with the user's rules over it.
+def rules_for(chosen: Chosen, whole_experts: bool) -> Rules:
+    """The table with a user's rules over it.
 
-    Devices hold whole experts, or else a slice of each. A rule for one of those two axes settles the other. With none,
-    experts stay whole if the devices can have equally many, since whole ones are all that a host then downloads.
+    Devices hold whole experts or a slice of each, so a rule for one of those two axes settles the other.
+    `whole_experts` decides if there is none.
     """
     given = dict(chosen or ())
-    whole = bool(given["experts"]) if "experts" in given else not given.get("expert_mlp", experts % devices)
-    return {**RULES, "experts": TENSOR if whole else None, "expert_mlp": None if whole else TENSOR, **given}
+    if "experts" in given:
+        whole_experts = given["experts"] is not None
+    elif "expert_mlp" in given:
+        whole_experts = given["expert_mlp"] is None
+    return {**RULES, "experts" if whole_experts else "expert_mlp": TENSOR, **given}
 
 
 def mesh_axes(axis: Axis, rules: Rules = RULES) -> tuple[str, ...]:

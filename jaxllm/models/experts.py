@@ -37,7 +37,7 @@ class _Stack(nnx.Module):
         self.bias = Weight(None, declaration=biases) if bias else None
 
     def __call__(self, x: jax.Array, slots: jax.Array, shard: Shard) -> jax.Array:
-        y = shard.kernels.grouped(x, self.weight.get_value(), slots)
+        y = shard.kernels.grouped(x, self.weight.get_value(), slots, shard.plan.splits["experts"].width)
         if self.bias is None:
             return y
         bias = jnp.where(slots[..., None] < 0, 0, self.bias.get_value()[slots])
@@ -66,7 +66,7 @@ class Experts(nnx.Module):
     def __call__(self, x: jax.Array, shard: Shard) -> jax.Array:
         kernels, k = shard.kernels, self.mixture.chosen
         chosen, weights = kernels.route(self.router.unrounded(x, shard), k, self.mixture.renormalize, shard.live)
-        slots = shard.among(self.mixture.layers).slots_of_experts(chosen)
+        slots = shard.only_in(self.mixture.layers).slots_of_experts(chosen)
         both = self.gate_up(x, slots, shard).astype(shard.dtype)
         inner = self.gated(both.reshape(len(x) * k, -1), replace(shard, live=shard.live * k))
         y = kernels.mix(self.down(inner.reshape(len(x), k, -1), slots, shard), weights, shard.live)

@@ -22,4 +22,4 @@ class Gemma3(Gemma2):
         )
         local, _ = read_rope(sliding, config.head_dim, config.max_position_embeddings)
         ropes = tuple(local if window else config.rope for window in config.windows)
-        return replace(config, qk_norm=True, layer_ropes=ropes)
+        return replace(config, qk_norm=True, layer_ropes=ropes, score_cap=0.0)  # transformers never applies that cap

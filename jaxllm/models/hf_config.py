@@ -79,7 +79,9 @@ def _model_type(config: Settings) -> str:
 
 def _text_model(config: Settings, model_type: str) -> Settings:
     """The text model's part of a multimodal config, with what the whole says of its weights and its end tokens."""
-    text = config.section("text_config")
+    if not config.has("text_config"):
+        raise config.wrong("text_config", f"the text model's settings, or set model_type to {model_type}")
+    text = config.section("text_config").changed(final_logit_softcapping=None)  # transformers' whole model has no cap
     require(text, "model_type", model_type)
     shared = ("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "auto_map", *_QUANTIZATION)
     return text.changed(**{key: config.values[key] for key in shared if config.has(key)})

@@ -71,7 +71,7 @@ class Linear(nnx.Module):
 
     def unrounded(self, x: jax.Array, shard: Shard) -> jax.Array:
         """The output as float32."""
-        shard = shard.among(self.weight.declaration.layers)
+        shard = shard.only_in(self.weight.declaration.layers)
         y = shard.linear(x, self.weight.get_value(), self.weight.declaration.columns or "")
         return y if self.bias is None else y + self.bias.get_value()[shard.slot][None]
 

@@ -29,12 +29,13 @@ class Shard:
         """This device's entry of a table that has one for each device of a stage."""
         return jnp.asarray(np.asarray(values))[lax.axis_index(TENSOR)]
 
-    def among(self, layers: Sequence[int] | None) -> "Shard":
+    def only_in(self, layers: Sequence[int] | None) -> "Shard":
         """For a parameter that only some layers have, whose stack has no slots for the others."""
         if layers is None:
             return self
         before = jnp.asarray(np.searchsorted(layers, range(self.plan.layers[-1].stop + 1)), jnp.int32)
-        return replace(self, slot=before[self.layer] - before[self.layer - self.slot])
+        first_of_stage = self.layer - self.slot
+        return replace(self, slot=before[self.layer] - before[first_of_stage])
 
     def linear(self, x: jax.Array, matrix: Matrix, columns: str) -> jax.Array:
         """float32 x @ matrix.T, summed over the stage if the axis `columns` is divided."""

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import MeshShape, parse_mesh, shapes_for
@@ -51,8 +51,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Placement:
-    shape: MeshShape
-    stage_layers: tuple[int, ...]
+    plan: ShardPlan = field(compare=False)
     devices: tuple[int, ...]  # indices into the list that was given, stage by stage
     shares: tuple[Share, ...]  # of those devices
     kv_tokens: int  # on the fullest of them
@@ -60,6 +59,14 @@ class Placement:
     needed: int  # tokens of KV cache, for what the options ask
     roomy: bool
     crosses_hosts: bool  # within a stage
+
+    @property
+    def shape(self) -> MeshShape:
+        return self.plan.shape
+
+    @property
+    def stage_layers(self) -> tuple[int, ...]:
+        return tuple(map(len, self.plan.layers))
 
     @property
     def fits(self) -> bool:
@@ -73,9 +80,13 @@ class Placement:
 
 
 def plan_model(
-    config: ModelConfig, shape: MeshShape, stage_layers: Sequence[int] | None = None, rules: Chosen = None
+    config: ModelConfig,
+    shape: MeshShape,
+    stage_layers: Sequence[int] | None = None,
+    rules: Chosen = None,
+    spans_hosts: bool = False,
 ) -> ShardPlan:
-    return plan_shards(build_model(config).dimensions(), shape, stage_layers, rules)
+    return plan_shards(build_model(config).dimensions(), shape, stage_layers, rules, spans_hosts)
 
 
 def choose_mesh(config: ModelConfig, options: Options, devices: Sequence[Device], spares: bool = False) -> Placement:
@@ -132,24 +143,24 @@ def place(
     order = sorted(chosen or range(shape.size), key=lambda index: (hosts[devices[index].host], index))
     used = [devices[index] for index in order]
     stages = _stages(used, shape)
-    plan, cpu = plan_model(config, shape, options.stage_layers, options.partition_rules), used[0].platform == "cpu"
+    crosses = any(device.host != stage[0].host for stage in stages for device in stage)
+    plan, cpu = (
+        plan_model(config, shape, options.stage_layers, options.partition_rules, crosses),
+        used[0].platform == "cpu",
+    )
     modest = 0 if options.kv_cache_tokens or options.max_context else min(ROOMY_TOKENS, config.max_position_embeddings)
     if options.stage_layers is None:
         needed = _pool_tokens(config, options, plan, cpu)
         counts = _divide(config, options, plan, stages, modest or needed) or _divide(
             config, options, plan, stages, needed
         )
-        plan = plan_model(config, shape, counts, options.partition_rules)
+        plan = plan_model(config, shape, counts, options.partition_rules, crosses)
     needed = _pool_tokens(config, options, plan, cpu)
     parts = shares(config, options, plan, used[0].platform)
     tokens = min(share.kv_tokens(device.memory) for share, device in zip(parts, used, strict=True))
-    crosses = any(device.host != stage[0].host for stage in stages for device in stage)
-    layers = tuple(map(len, plan.layers))
     layout = choose_layout(config, plan.layers, bool(options.draft_model))
     context = longest_context(options, layout, shape.stages, cpu, tokens, config.max_position_embeddings)
-    return Placement(
-        shape, layers, tuple(order), tuple(parts), tokens, context, needed, tokens >= max(modest, needed), crosses
-    )
+    return Placement(plan, tuple(order), tuple(parts), tokens, context, needed, tokens >= max(modest, needed), crosses)
 
 
 def roomier(
@@ -160,7 +171,7 @@ def roomier(
     if options.stage_layers or shape.stages == 1:
         return None
     stages = _stages([devices[index] for index in placement.devices], shape)
-    plan, head = plan_model(config, shape, None, options.partition_rules), build_model(config).dimensions().head_cost
+    plan, head = placement.plan, build_model(config).dimensions().head_cost
 
     def slowest(counts: Sequence[int]) -> float:
         work = [*counts[:-1], counts[-1] + head]

@@ -69,7 +69,9 @@ class Footprint:
     def experts_chosen(self, tokens: float = 1, rank: int | None = None) -> float:
         """How many of a device's experts some tokens choose in a layer, on average.
 
-        Without a `rank` it is the device that gets the most, for which the others of its stage wait.
+        Without a `rank` it is the device that gets the most, for which the others of its stage wait. A device's count
+        is that of a draw without replacement, which is close to normal. The largest of n such counts lies so many
+        standard deviations above their mean as Blom's formula says, and a little more since they share one total.
         """
         if not (mixture := self.config.mixture):
             return 0
@@ -78,7 +80,7 @@ class Footprint:
         if rank is not None or split.width == count:
             return chance * len(split.ranges[rank or 0])
         spread = math.sqrt(split.width * chance * (1 - chance) * (count - split.width) / (count - 1))
-        largest = NormalDist().inv_cdf((devices - 0.375) / (devices + 0.25))  # of so many normal draws (Blom)
+        largest = NormalDist().inv_cdf((devices - 0.375) / (devices + 0.25))
         return min(
             chance * split.width + largest * spread * math.sqrt(devices / (devices - 1)), split.width, chance * count
         )

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from jaxllm.base.options import Options
 from jaxllm.mesh.net.survey import Link
 from jaxllm.models.config import ModelConfig
-from jaxllm.planning.capacity import Device, Placement, place, plan_model, possible_shapes
+from jaxllm.planning.capacity import Device, Placement, place, possible_shapes
 from jaxllm.planning.footprint import Footprint
 
 STREAMS = (1, 16)  # a mesh is judged by the geometric mean of its rates with so many
@@ -43,8 +43,7 @@ def decode_rate(config: ModelConfig, options: Options, cluster: Cluster, placeme
     """Tokens a second, over all streams. A pipeline divides them into a micro-batch for each stage."""
     shape, used = placement.shape, [cluster.devices[index] for index in placement.devices]
     stages = [used[first : first + shape.tensor] for first in range(0, shape.size, shape.tensor)]
-    plan = plan_model(config, shape, placement.stage_layers, options.partition_rules)
-    cost, last = Footprint(config, options, plan, used[0].platform == "cpu"), shape.stages - 1
+    cost, last = Footprint(config, options, placement.plan, used[0].platform == "cpu"), shape.stages - 1
     batches = min(streams, shape.stages)
     tokens = streams / batches
     read, used_by_each = cost.experts_chosen(tokens), cost.experts_chosen(rank=0)

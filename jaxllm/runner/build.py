@@ -85,7 +85,8 @@ def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -
     """The hosts settle on kernels and formats first, so a difference shows before any of them reads a weight."""
     model, platform = tensors.model, mesh.devices.flat[0].platform
     shape = MeshShape(*mesh.devices.shape)
-    plan = plan_shards(model.dimensions(), shape, options.stage_layers, options.partition_rules)
+    spans_hosts = any(len({device.process_index for device in stage}) > 1 for stage in mesh.devices)
+    plan = plan_shards(model.dimensions(), shape, options.stage_layers, options.partition_rules, spans_hosts)
     kernels = hosts.together(
         lambda: select_kernels(options.kernels, platform, options.threads, len(mesh.local_devices))
     )

@@ -38,12 +38,12 @@ class DifferentiableKernels:
         linear.defvjp(lambda x, *frozen: (linear(x, *frozen), frozen), backward)
         return linear(x, weight, layer, live)
 
-    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
         dtype, shared = x.dtype, x.ndim == 2
 
         @jax.custom_vjp
-        def grouped(x: jax.Array, *frozen: Any) -> jax.Array:
-            return self._kernels.grouped(x, *frozen)
+        def grouped(x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+            return self._kernels.grouped(x, weight, chosen, most)
 
         def backward(frozen: tuple, grad: jax.Array) -> tuple:
             weight, chosen = frozen
@@ -52,7 +52,7 @@ class DifferentiableKernels:
                 values = self._kernels.take(weight, index, jnp.arange(weight.layout.rows))
                 return lambda rows: _einsum("tr,rc->tc", rows, values)
 
-            found = by_group(grad.astype(dtype), chosen, len(weight.parts[0]), weight.layout.columns, product_with)
+            found = by_group(grad.astype(dtype), chosen, most, weight.layout.columns, product_with)
             return (found.sum(axis=1) if shared else found).astype(dtype), None, None
 
         grouped.defvjp(lambda x, *frozen: (grouped(x, *frozen), frozen), backward)

@@ -17,11 +17,12 @@ MERGE = "merge it with peft's merge_and_unload(), and load the result as the mod
 USED = (
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "init_lora_weights", "ensure_weight_tying"),
+    "target_parameters",
 )
 # Under these an adapter is more than a low-rank change to the original weights, or holds tensors of other kinds.
 REFUSED = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "monteclora_config"),
-    *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora", "velora_config"),
+    *("trainable_token_indices", "use_bdlora", "use_qalora", "velora_config"),
 )
 IDLE = (
     # Notes on where it came from.
@@ -57,6 +58,10 @@ class AdapterConfig:
         for key in REFUSED:
             if settings.values.get(key):
                 raise settings.error(f"{key} is set, which is not supported; {MERGE}")
+        parameters = settings.get("target_parameters", [], list, "a list of parameters")
+        if others := [name for name in parameters if not str(name).endswith(".weight")]:
+            raise settings.error(f"target_parameters has {others[0]!r:.60}, and experts cannot be adapted; {MERGE}")
+        self._routers = tuple(f".{name.removesuffix('.weight')}" for name in parameters)  # peft names those this way
         start = settings.values.get("init_lora_weights")
         if start and str(start).lower() not in _PLAIN_STARTS:
             raise settings.error(
@@ -91,6 +96,8 @@ class AdapterConfig:
         return self._settings.error(f"{problem}; use the {CONFIG} that was saved with the tensors")
 
     def _excluded_by(self, module: str) -> str | None:
+        if f".{module}".endswith(self._routers):
+            return None
         settings = self._settings
         targets = settings.values.get("target_modules")  # without any, peft has a list for each architecture
         if targets and str(targets).lower() != "all-linear" and not self._names("target_modules", module):

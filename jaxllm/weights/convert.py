@@ -83,8 +83,9 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
 def choose_chunks(tensor: DeclaredTensor, format: Format) -> ChunkedTensor:
     chunk, item_bytes = list(format.shape(*tensor.shape)), format.dtype.itemsize
     chunk[0] //= tensor.experts if tensor.experts and tensor.role else 1  # a host may hold whole experts, or slices
+    least = MIN_CHUNK_BYTES * (4 if tensor.experts else 1)  # a model has thousands of those
     axis = 1 if tensor.role in SPLIT_BY_COLUMNS else 0
-    pieces = min(max(math.prod(chunk) * item_bytes // MIN_CHUNK_BYTES, 1), PIECES)
+    pieces = min(max(math.prod(chunk) * item_bytes // least, 1), PIECES)
     chunk[axis] = -(-chunk[axis] // (1 << pieces.bit_length() - 1))  # a power of two, as most meshes are
     bands = -(-math.prod(chunk) * item_bytes // MAX_CHUNK_BYTES)
     chunk[0] = -(-chunk[0] // bands)

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,18 @@ from jaxllm.base.arrays import to_host
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import Format
+from jaxllm.weights.declared import declared_tensors
 from jaxllm.weights.load import Loader
 from jaxllm.weights.params import Params
 from jaxllm.weights.source import Slice
 from jaxllm.weights.tensors import Tensors
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """A layer's experts, given as a matrix for each expert and projection."""
+
+    arrays: list[Any]
 
 
 class _ReplacedTensors(Tensors):
@@ -31,7 +39,10 @@ class _ReplacedTensors(Tensors):
     def fetch(self, slices: Sequence[Slice]) -> None:
         for name in sorted(self._arrays):  # every process gathers every array, one at a time and in one order
             tensor = self.declared[name]
-            values = to_host(self._arrays.pop(name), tensor.saved_name)
+            given = self._arrays.pop(name)
+            apart = isinstance(given, _Pieces)
+            parts = [to_host(array, tensor.saved_name) for array in (given.arrays if apart else [given])]
+            values = np.concatenate(parts) if apart else parts[0]
             if values.dtype.kind in "iu" or not np.isfinite(values).all():
                 found = values.dtype.name if values.dtype.kind in "iu" else "NaN or infinity"
                 raise InvalidArgument(
@@ -66,16 +77,19 @@ def _match(tensors: Tensors, given: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
         raise refuse("tensors", "a mapping from Hugging Face names to arrays, such as a state_dict()", given)
     model, declared, arrays = tensors.model, tensors.declared, dict[str, Any]()
+    stacks = {name: tensor for name, tensor in declared_tensors(model).items() if tensor.pieces}
+    shapes = {name: tensor.saved_shape for name, tensor in declared.items()}
+    shapes |= {piece: shape for tensor in stacks.values() for piece, shape in tensor.saved_shapes.items()}
     for key, array in given.items():
         if (name := model.declared_name(key)) is None:
             continue
         if name == model.vocabulary.head_name and name not in declared:
             name = model.vocabulary.embedding_name
-        if name not in declared:
+        if name not in shapes:
             close = difflib.get_close_matches(name, declared, n=1, cutoff=0)[0]
             raise InvalidArgument(f"the model has no tensor {key}; the nearest is {declared[close].saved_name}")
         shape = array.shape if hasattr(array, "shape") else to_host(array, key).shape
-        if tuple(shape) != (wanted := declared[name].saved_shape):
+        if tuple(shape) != (wanted := shapes[name]):
             hint = "transpose it" if tuple(shape) == wanted[::-1] else "check that it belongs to this model"
             raise InvalidArgument(f"{key} has the shape {list(shape)}, but the model needs {list(wanted)}; {hint}")
         if name in arrays and not np.array_equal(to_host(arrays[name], key), to_host(array, key)):
@@ -84,4 +98,9 @@ def _match(tensors: Tensors, given: Mapping[str, Any]) -> dict[str, Any]:
                 "is its embedding); give one of them"
             )
         arrays[name] = array
+    for name, tensor in stacks.items():
+        if not arrays.keys().isdisjoint(tensor.pieces):
+            if missing := [piece for piece in tensor.pieces if piece not in arrays]:
+                raise InvalidArgument(f"a layer's experts are replaced together, and {missing[0]} is missing; add it")
+            arrays[name] = _Pieces([arrays.pop(piece) for piece in tensor.pieces])
     return arrays

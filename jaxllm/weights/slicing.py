@@ -56,15 +56,18 @@ def slot_layout(declaration: Declaration, plan: ShardPlan, format: Format) -> La
 def stack_cuts(declaration: Declaration, plan: ShardPlan, format: Format, stage: int, rank: int) -> list[list[Cut]]:
     """What the device `rank` of a stage reads for each slot of its stack. For padding it reads nothing."""
     columns = column_split(declaration, plan, format)
-    experts = plan.splits["experts"] if declaration.experts else Split(1, (range(1),) * (rank + 1), 1)
+    layers = slots_of(declaration, plan, stage)
+    if not declaration.experts:
+        return [_cuts(tensors, plan, rank, columns) for tensors in layers]
+    own, width = plan.splits["experts"].ranges[rank], plan.splits["experts"].width
     return [
-        _cuts(tensors, plan, rank, columns, expert) if expert in experts.ranges[rank] else []
-        for tensors in slots_of(declaration, plan, stage)
-        for expert in range(experts.ranges[rank].start, experts.ranges[rank].start + experts.width)
+        _cuts(tensors, plan, rank, columns, own[index]) if index < len(own) else []
+        for tensors in layers
+        for index in range(width)
     ]
 
 
-def _cuts(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | None, expert: int) -> list[Cut]:
+def _cuts(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | None, expert: int = 0) -> list[Cut]:
     """For one slot.
 
     A slot holds the device's share of each projection, padded to that axis's width. A tensor with several projections
@@ -77,7 +80,9 @@ def _cuts(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | No
     row_in_slot, kv_heads = 0, plan.splits["kv_heads"].size // plan.splits["head_dim"].size
     for tensor in tensors:
         splits = [plan.splits[axis] for axis in tensor.axes]
-        runs = 1 if not tensor.interleaved else kv_heads if "kv_heads" in tensor.axes else splits[0].size
+        runs = 1
+        if tensor.interleaved:
+            runs = kv_heads if "kv_heads" in tensor.axes else splits[0].size
         shares, first = [split.size // runs for split in splits], expert * sum(split.size for split in splits)
         for index, (split, share) in enumerate(zip(splits, shares, strict=True)):
             if own := split.ranges[rank]:

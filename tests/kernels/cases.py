@@ -49,7 +49,7 @@ def check_grouped(kernels, format, tokens, k, jit=jax.jit):
     chosen[1::5, -1] = -1
     x = rng.normal(size=(tokens, k, 70)).astype(np.float32)
     x[::2, :, 1] *= 30
-    linear, grouped = jit(kernels.linear), jit(kernels.grouped)
+    linear, grouped = jit(kernels.linear), jit(lambda *arrays: kernels.grouped(*arrays, 6))
     every = np.stack([linear(x.reshape(-1, 70), matrix, index, tokens * k) for index in range(7)])
     rows = np.arange(tokens * k).reshape(tokens, k)
     for inputs, own in ((x, rows), (x[:, 0].copy(), rows[:, :1])):

@@ -50,3 +50,23 @@ def test_mesh_spellings():
     for wrong in ("2", "0x4", "2x", "2x4x1", "-1x2", "", (2, 4)):
         with pytest.raises(InvalidArgument, match="STAGESxTENSOR"):
             parse_mesh(wrong)
+
+
+@pytest.mark.parametrize(
+    ("experts", "size", "devices", "spans_hosts", "rules", "divided"),
+    [
+        (128, 768, 3, True, {}, ["experts"]),
+        (128, 768, 8, False, {}, ["expert_mlp"]),
+        (128, 768, 16, False, {}, ["experts"]),  # slices of 64 would leave four devices empty
+        (8, 14336, 6, True, {}, ["expert_mlp"]),
+        (8, 14336, 6, True, {"expert_mlp": None}, ["experts"]),
+        (8, 14336, 4, True, {"experts": None}, ["expert_mlp"]),
+        (8, 14336, 4, True, {"experts": None, "expert_mlp": None}, []),
+    ],
+)
+def test_how_experts_are_divided(experts, size, devices, spans_hosts, rules, divided):
+    model = Dimensions({**smollm().sizes, "experts": experts, "expert_mlp": size}, 1, 0)
+    splits = plan_shards(model, MeshShape(1, devices), None, rules.items(), spans_hosts).splits
+    assert [axis for axis in ("experts", "expert_mlp") if splits[axis].width < splits[axis].size] == divided
+    for axis in divided:
+        assert [index for own in splits[axis].ranges for index in own] == list(range(splits[axis].size))

@@ -17,6 +17,7 @@ LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 2.0], "long_factor": 
 _CONFIGS = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
     "gemma3_text": GEMMA
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
     | {"sliding_window_pattern": 3, "rope_local_base_freq": 30, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "phi3": BASE
     | {"partial_rotary_factor": 0.5, "sliding_window": 30, "original_max_position_embeddings": 64}

@@ -16,6 +16,7 @@ from jaxllm.weights.locate import open_source
 from tests import tiny
 from tests.models.families import CONFIGS, in_mxfp4, published
 from tests.oracle import reference, reference_logits
+from tests.weights import adapters
 
 IDS = tiny.random_ids(16)
 SMALL = {"max_step_tokens": 16, "kv_cache_tokens": 96}
@@ -65,12 +66,16 @@ def test_an_expert_that_no_token_chose_is_not_read(tmp_path):
             llm.generate(IDS, max_tokens=1)
 
 
-def test_a_state_dict_replaces_experts_that_came_apart(mixtral, tmp_path):
+def test_experts_are_replaced_from_stacks_or_from_their_pieces(mixtral, tmp_path):
     other = tiny.write_model(tmp_path, CONFIGS["mixtral"], seed=1, tokenizer=False)
     with jaxllm.LLM(mixtral, mesh="1x2", partition_rules={"experts": "tensor"}, dtype="float32", **SMALL) as llm:
         assert llm.partition_specs["experts.down.weight"] == jax.P(("stage", "tensor"), None, None)
         llm.load_weights(reference(other).state_dict())
         np.testing.assert_allclose(llm.logits(IDS), reference_logits(other, IDS), atol=1e-3)
+        llm.load_weights(apart := load_file(mixtral / "model.safetensors"))
+        with pytest.raises(InvalidArgument, match=r"replaced together.*experts\.0\.w2"):
+            llm.load_weights({EXPERT: apart[EXPERT]})
+        np.testing.assert_allclose(llm.logits(IDS), reference_logits(mixtral, IDS), atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -87,12 +92,14 @@ def test_a_wrong_expert_is_named(mixtral, tmp_path, change, message):
         jaxllm.LLM(changed(mixtral, tmp_path, change))
 
 
-def test_an_adapter_on_the_experts_is_refused(mixtral, tmp_path):
-    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 1}))
-    lora = {EXPERT.replace("weight", "lora_A.weight"): np.ones((1, 70), np.float32)}
-    save_file(lora, tmp_path / "adapter_model.safetensors")
-    with pytest.raises(InvalidArgument, match=r"changes the experts.*merge_and_unload"):
-        jaxllm.LLM(mixtral, adapter=tmp_path)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_may_change_the_router_but_not_the_experts(mixtral, tmp_path):
+    expected = adapters.train(mixtral, tmp_path / "router", target_modules=["q_proj", "gate"])
+    with jaxllm.LLM(mixtral, adapter=tmp_path / "router", dtype="float32", **SMALL) as llm:
+        np.testing.assert_allclose(llm.logits(IDS), expected, atol=1e-3)
+    adapters.train(mixtral, tmp_path / "all", target_modules="all-linear")
+    with pytest.raises(InvalidArgument, match=r"target_parameters .* experts.*merge_and_unload"):
+        jaxllm.LLM(mixtral, adapter=tmp_path / "all")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +128,7 @@ def test_mxfp4_is_held_as_it_is_published_and_float32_is_exact(tmp_path):
     convert(open_source(model), tmp_path / "converted")
     with jaxllm.LLM(tmp_path / "converted", mesh="1x2", dtype="float32", **SMALL) as llm:
         np.testing.assert_allclose(llm.logits(IDS), expected, atol=1e-3)
-    with jaxllm.LLM(model, mesh="1x2", **SMALL) as llm:  # in slices
+    with jaxllm.LLM(model, mesh="1x2", partition_rules={"expert_mlp": "tensor"}, **SMALL) as llm:
         assert llm._runner.params["experts.down.weight"].layout.format == MXFP4
         before = llm.logits(IDS)
         assert np.median(abs(before - expected)) < 0.02 * expected.std()

@@ -154,6 +154,9 @@ def test_end_tokens(read):
     ("config", "message"),
     [
         ({}, "model_type is missing"),
+        (LLAMA | {"model_type": "gemma3"}, "text_config is missing.*gemma3_text"),
+        (LLAMA | {"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok .* from 1 to 8"),
+        (LLAMA | {"model_type": "mixtral", "quantization_config": {"quant_method": "mxfp4"}}, "MXFP4"),
         (LLAMA | {"model_type": "mamba"}, "mamba is not supported.*llama"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "Classification.*not supported"),
         (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "GPTQ.*--quantize"),

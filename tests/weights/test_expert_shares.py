@@ -20,7 +20,7 @@ from tests.weights.file_server import COMMIT, REPO
 def read_experts(model, server, rank):
     """As the loader of one of five devices would. Returns the bytes that it downloads, past the header."""
     opened = open_model(Options(model))
-    tensors, plan = open_tensors(opened), plan_model(opened.config, MeshShape(1, 5))
+    tensors, plan = open_tensors(opened), plan_model(opened.config, MeshShape(1, 5), spans_hosts=True)
     stacks = [each for each in tensors.model.declarations().values() if each.experts and each.columns]
     parts = [cut.part for each in stacks for cuts in stack_cuts(each, plan, FLOAT32, 0, rank) for cut in cuts]
     formats = [tensors.format(part.name) for part in parts]

@@ -39,7 +39,7 @@ class NativeKernels:
         operands = _floats(x), weight.parts[0], _ints(layer), _ints(live)
         return call(*operands, path=self.path, format=_format(weight), threads=np.int32(self.threads))
 
-    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
         call = native_call("grouped", jax.ShapeDtypeStruct((*chosen.shape, weight.layout.rows), np.float32))
         operands = _floats(x).reshape(-1, x.shape[-1]), weight.parts[0], _ints(chosen)
         return call(*operands, path=self.path, format=_format(weight), threads=np.int32(self.threads))

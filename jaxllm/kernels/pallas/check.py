@@ -44,7 +44,7 @@ class GroupedCase(LinearCase):
     def error(self, platform: str) -> float:
         """Every token chooses the last matrix, and one of the others or none."""
         chosen = np.stack([np.arange(self.tokens) % 3 - 1, np.full(self.tokens, 2)], axis=1).astype(np.int32)
-        inputs, twin = (*self._inputs(platform), chosen), jax.jit(XlaKernels(platform).grouped)
+        inputs, twin = (*self._inputs(platform), chosen, 3), jax.jit(XlaKernels(platform).grouped, static_argnums=3)
         return _error(fused_grouped(*inputs, interpret=platform == "cpu"), twin(*inputs), self.tokens)
 
 

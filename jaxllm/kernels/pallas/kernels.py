@@ -32,10 +32,10 @@ class PallasKernels(XlaKernels):
             return fused_linear(x, weight, layer, live, interpret=self.platform == "cpu")
         return super().linear(x, weight, layer, live)
 
-    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array) -> jax.Array:
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
         if self._may_use(GroupedCase(weight.layout.format, x.dtype.name, tile_tokens(len(x)))):
-            return fused_grouped(x, weight, chosen, interpret=self.platform == "cpu")
-        return super().grouped(x, weight, chosen)
+            return fused_grouped(x, weight, chosen, most, interpret=self.platform == "cpu")
+        return super().grouped(x, weight, chosen, most)
 
     def attend(self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, scoring: Scoring) -> jax.Array:
         (tokens, heads, head_dim), inputs = q.shape, (q, cache, layer, batch, scoring)

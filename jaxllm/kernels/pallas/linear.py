@@ -29,12 +29,12 @@ def fused_linear(x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array
     return _products(x, weight, table, size, interpret, padding_too=True)
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
-def fused_grouped(x: jax.Array, weight: Matrix, chosen: jax.Array, interpret: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("most", "interpret"))
+def fused_grouped(x: jax.Array, weight: Matrix, chosen: jax.Array, most: int, interpret: bool) -> jax.Array:
     """The choices are sorted by their matrix, and each matrix's are cut into tiles."""
-    groups, size = sort_choices(chosen, len(weight.parts[0])), tile_tokens(len(chosen))
-    most = min(chosen.size, len(groups.matrices) + chosen.size // size)
-    group, firsts, counts = tiles(groups.starts, jnp.diff(groups.starts), size, jnp.arange(most))
+    groups, size = sort_choices(chosen, most), tile_tokens(len(chosen))
+    count = min(chosen.size, len(groups.matrices) + chosen.size // size)
+    group, firsts, counts = tiles(groups.starts, jnp.diff(groups.starts), size, jnp.arange(count))
     table = jnp.stack([groups.matrices[group], firsts, firsts + counts])
     found = _products(inputs_of(x, groups.order, chosen.shape[1]), weight, table, size, interpret, padding_too=False)
     return jnp.where(chosen[..., None] < 0, 0, found[jnp.argsort(groups.order)].reshape(*chosen.shape, -1))

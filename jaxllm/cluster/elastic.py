@@ -140,7 +140,8 @@ class ElasticPolicy:
             for member in mesh.members:
                 member.serving_since, member.unreachable = now if member.channel else None, False
         if not self._options.max_context:  # a later mesh may not take sliding windows as far beyond the pool
-            mesh.limits = replace(mesh.limits, max_context=min(mesh.limits.max_context, mesh.limits.kv_tokens))
+            pool = self._options.kv_cache_tokens or mesh.limits.kv_tokens  # the latter is rounded up to a page
+            mesh.limits = replace(mesh.limits, max_context=min(mesh.limits.max_context, pool))
         log.info(
             "formed mesh %s in %.1f s: max_context %d, KV cache of %d tokens",
             *(mesh.description.mesh, now - began, mesh.limits.max_context, mesh.limits.kv_tokens),

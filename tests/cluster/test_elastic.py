@@ -17,7 +17,7 @@ from jaxllm.cluster.options import LeaderOptions
 from jaxllm.cluster.remote import Loss, runner_lost
 from jaxllm.engine.calls import run_all
 from jaxllm.engine.sampling import Sampling
-from jaxllm.engine.step import Limits
+from jaxllm.engine.step import Limits, PageLayout
 from jaxllm.mesh.net.handshake import connect
 from jaxllm.mesh.net.survey import Link
 from tests.engine.paper_runner import PaperRunner
@@ -61,9 +61,10 @@ def obey(channel, address, load):
 
 
 @contextlib.contextmanager
-def led(model, load, mesh=None, **options):
+def led(model, load, mesh=None, kv_cache_tokens=None, **options):
     address, channels = ("127.0.0.1", free_port()), []
-    policy = ElasticPolicy(Options(model, mesh=mesh), LeaderOptions(cluster_port=address[1], **options), Serving())
+    chosen = Options(model, mesh=mesh, kv_cache_tokens=kv_cache_tokens)
+    policy = ElasticPolicy(chosen, LeaderOptions(cluster_port=address[1], **options), Serving())
 
     def join():
         with contextlib.suppress(ConnectionRefusedError):
@@ -102,6 +103,14 @@ def test_a_model_that_cannot_load_stops_the_leader(tiny_llama):
 
     with pytest.raises(InvalidArgument, match="worker 'a' failed: a tensor is missing"), led(tiny_llama, load):
         pass
+
+
+def test_the_default_context_of_sliding_windows_is_one_that_every_later_mesh_holds(tiny_llama):
+    def load(limits):
+        return PaperRunner(Limits(14, 128, 8, 4, layout=PageLayout(1, 1, 5)))
+
+    with led(tiny_llama, load, kv_cache_tokens=100) as engine:
+        assert (engine.load().kv_tokens, engine.intake.max_context) == (112, 100)
 
 
 def scripted(*loads):

@@ -129,7 +129,8 @@ class Intake:
                 if self.tokenizer:  # a constrained text is exactly the bytes that its grammar saw
                     shown = marker_ids(self.tokenizer) if constraint or reader else frozenset()
                     marks = marks_by_id(self.tokenizer) if rendered and rendered.harmony else None
-                    text = TextStream(self.tokenizer, None if constraint else ids, sampling.stop, shown, marks)
+                    before, is_header = None if constraint else ids, reader.is_header if reader else None
+                    text = TextStream(self.tokenizer, before, sampling.stop, shown, marks, is_header)
                 length = min(wanted, self.max_context)
                 yield Generation(kind, ids, own, length, ends, text, echo, biases=biases, masks=masks, reader=reader)
 

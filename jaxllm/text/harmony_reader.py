@@ -58,6 +58,11 @@ class HarmonyReader(ReplyReader):
     def finished(self) -> bool:
         return self._whole and not self._parallel
 
+    def is_header(self, text: str) -> bool:
+        if self._place is _Place.START:  # where only a recipient comes before the first token
+            return _TO.startswith((self._held + text).lstrip()[: len(_TO)])
+        return self._place is _Place.HEADER
+
     def push(self, text: str, final: bool) -> Parts:
         for piece in filter(None, _MARK.split(text)):
             if piece in _TOKEN_OF_MARK and not self.finished:
@@ -87,7 +92,7 @@ class HarmonyReader(ReplyReader):
         self._held += text
         if self._place is _Place.CALL and self._shaped:
             self._add_to_call(text)
-        elif self._place is _Place.START and not _TO.startswith(self._held.lstrip()[: len(_TO)]):  # it has no header
+        elif self._place is _Place.START and not self.is_header(""):
             self._place, text, self._held = _Place.TEXT, self._held, ""
             self._write(text)
 

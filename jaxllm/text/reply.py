@@ -33,6 +33,10 @@ class ReplyReader(abc.ABC):
     def push(self, text: str, final: bool) -> Parts:
         """What is settled now."""
 
+    def is_header(self, text: str) -> bool:
+        """Whether this text, if it came next, would only say what kind of message follows."""
+        return False
+
     def leave_thought(self) -> None:  # noqa: B027
         """For a grammar, which knows where the answer begins."""
 

@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from itertools import islice
 
 from jaxllm.text.tokenizer import Tokenizer
@@ -47,9 +47,13 @@ class TextStream:
         stop: Sequence[str],
         shown: Set[int] = frozenset(),
         marks: Mapping[int, str] | None = None,
+        is_header: Callable[[str], bool] | None = None,
     ) -> None:
-        """For a reader, the special tokens in `shown` are spelled out, and those in `marks` become these."""
-        self._marks = marks or {}
+        """For a reader, the special tokens in `shown` are spelled out, and those in `marks` become these.
+
+        `is_header` says whether it would drop the next piece as part of a header. Stop strings do not see that.
+        """
+        self._marks, self._is_header = marks or {}, is_header
         self.stopped: str | None = None  # the stop string that ended it
         self._tokenizer, self._speller = tokenizer, Speller(tokenizer, prompt_ids, shown)
         self._stops = sorted(filter(None, stop))
@@ -85,7 +89,7 @@ class TextStream:
 
     def _release(self, new: str) -> str:
         text = self._held + new
-        if self._initials.isdisjoint(text):
+        if self._initials.isdisjoint(text) or (self._is_header and not self._held and self._is_header(text)):
             return text
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:

@@ -111,6 +111,16 @@ def test_stop_strings_do_not_see_into_tokens(intake):
     assert answer(intake, f"{THOUGHT}{FINAL}a", stop="<|end|>") == ("Hm.", "", [], "stop")
 
 
+@pytest.mark.parametrize("stop", ["final", "assistant", "analysis", "json", "to=", "weather", " ", "a"])
+def test_stop_strings_see_bodies_and_no_header(intake, stop):
+    assert answer(intake, f"{THOUGHT}{FINAL}Yes{stop}!", stop=stop) == ("Hm.", "Yes", [], "stop")
+    assert answer(intake, f"Yes{stop}!", stop=stop) == ("", "Yes", [], "stop")
+    for header in HEADERS:
+        for before in ("", THOUGHT):
+            found = answer(intake, f"{before}{header}{{}}<|call|>", stop=stop)
+            assert found[1:] == ("", [("weather", "{}")], "tool_calls")
+
+
 def test_a_plain_prompt_is_not_divided(intake):
     assert answer(intake, f"{FINAL}a<|call|>b", "Hello", None) == ("", "finalab", [], "length")
 

@@ -160,7 +160,10 @@ def place(
     tokens = min(share.kv_tokens(device.memory) for share, device in zip(parts, used, strict=True))
     layout = choose_layout(config, plan.layers, bool(options.draft_model))
     context = longest_context(options, layout, shape.stages, cpu, tokens, config.max_position_embeddings)
-    return Placement(plan, tuple(order), tuple(parts), tokens, context, needed, tokens >= max(modest, needed), crosses)
+    roomy = tokens >= max(modest, needed)
+    if options.max_context and options.kv_cache_tokens:  # what windows save depends on how the layers are divided
+        roomy &= kv_tokens_for(options, layout, shape.stages, cpu, options.max_context) < needed + PAGE_SIZE
+    return Placement(plan, tuple(order), tuple(parts), tokens, context, needed, roomy, crosses)
 
 
 def roomier(

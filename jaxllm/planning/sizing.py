@@ -47,8 +47,9 @@ def kv_tokens_for(options: Options, layout: PageLayout, stages: int, cpu: bool, 
 
 def longest_context(options: Options, layout: PageLayout, stages: int, cpu: bool, kv_tokens: int, limit: int) -> int:
     """The longest sequence, up to `limit`, that a pool of `kv_tokens` holds."""
-    longest = longest_sequence(layout, pages_for(kv_tokens) * layout.tables, _ahead(options, stages, cpu), limit)
-    return longest if longest > pages_for(kv_tokens) * PAGE_SIZE else min(kv_tokens, limit)
+    blocks = pages_for(kv_tokens)
+    longest = longest_sequence(layout, blocks * layout.tables, _ahead(options, stages, cpu), limit + PAGE_SIZE)
+    return min(longest if longest > blocks * PAGE_SIZE else kv_tokens, limit)
 
 
 def choose_limits(

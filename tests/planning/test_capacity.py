@@ -204,3 +204,10 @@ def test_a_long_context_fits_where_most_layers_slide():
     assert choose_mesh(config, options, [Device(16 * GB, platform="gpu")]).context == 131072
     with pytest.raises(InvalidArgument, match=r"a KV cache of 2\d{4} tokens 3\.\d+ GB"):
         choose_mesh(config, options, [Device(12 * GB, platform="gpu")])
+
+
+def test_a_mesh_is_preferred_whose_windows_let_the_pool_hold_the_context():
+    config = config_of(CONFIGS["gpt_oss"])
+    options = Options(kv_cache_tokens=1024, max_context=1984, max_step_tokens=16)
+    assert str(choose_mesh(config, Options(kv_cache_tokens=1024), hosts(8, 8)).shape) == "2x1"
+    assert str(choose_mesh(config, options, hosts(8, 8)).shape) == "1x2"

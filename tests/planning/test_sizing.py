@@ -3,7 +3,8 @@ import pytest
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
 from jaxllm.planning.capacity import plan_model
-from jaxllm.planning.sizing import scratch_bytes
+from jaxllm.planning.paging import choose_layout
+from jaxllm.planning.sizing import choose_limits, scratch_bytes
 from tests.configs import GPT_OSS_120B, LLAMA_3_8B, LLAMA_3_70B, config_of
 
 
@@ -15,3 +16,10 @@ def test_scratch_covers_the_largest_step_without_much_waste(settings, mesh, quan
     """`compiled` is the temp_size_in_bytes of a step of 2,048 tokens, as XLA (JAX 0.10.2) compiles it for an H100."""
     config, options = config_of(settings), Options(quantize=quantize, kernels="pallas")
     assert compiled < scratch_bytes(options, config, plan_model(config, parse_mesh(mesh))) < 1.5 * compiled
+
+
+@pytest.mark.parametrize("context", [1000, 1005, 1008, 1009])
+def test_a_context_just_above_a_pool_with_windows(context):
+    config, options = config_of(GPT_OSS_120B), Options(kv_cache_tokens=1000, max_context=context)
+    layout = choose_layout(config, [range(36)])
+    assert choose_limits(options, config, 1, True, 10**6, False, layout).max_context == context

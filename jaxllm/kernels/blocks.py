@@ -36,6 +36,11 @@ def zero_point(scale_bits: Any) -> Any:
     return 7.5 - 0.25 * (scale_bits & 15).astype(np.float32)
 
 
+def check_size(weight: np.ndarray) -> None:
+    if not (largest := max(weight.max(initial=0), -weight.min(initial=0))) <= LARGEST:
+        raise InvalidArgument(f"cannot quantize a weight of size {largest}: the limit is {LARGEST}")
+
+
 def quantize(weight: np.ndarray, format: str) -> np.ndarray:
     """Each group is quantized on its own, so slicing at group boundaries gives the same blocks before or after."""
     search: Callable[[str, np.ndarray, np.ndarray], np.ndarray]
@@ -51,8 +56,7 @@ def quantize(weight: np.ndarray, format: str) -> np.ndarray:
     for row in range(0, rows if columns else 0, step):
         values = buffer[: rows - row]
         values[:, :columns] = weight[row : row + step]
-        if not (largest := max(values.max(), -values.min())) <= LARGEST:
-            raise InvalidArgument(f"cannot quantize a weight of size {largest}: the limit is {LARGEST}")
+        check_size(values)
         found = search(format, values.reshape(-1, GROUP), TRIALS[format])
         blocks[row : row + step] = found.reshape(len(values), groups, -1)
     return blocks

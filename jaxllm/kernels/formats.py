@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxllm.base.arrays import named_dtype
-from jaxllm.kernels import blocks, mxfp4
+from jaxllm.kernels import blocks, imported, mxfp4
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,9 +24,14 @@ class Format:
         return self.group > 1
 
     @property
+    def words(self) -> int:
+        """How many words of 32 bits a quantized group's codes fill."""
+        return self.group_bytes // 16 * 4
+
+    @property
     def scale_dtype(self) -> np.dtype:
-        """Of the bits that come before a group's codes, which fill whole words."""
-        return np.dtype(f"u{self.group_bytes % 4}")
+        """Of the bits that come before a group's codes."""
+        return np.dtype(f"u{self.group_bytes - 4 * self.words}")
 
     @property
     def dtype(self) -> np.dtype:
@@ -86,10 +91,20 @@ class Mxfp4Format(BlockFormat):
         return mxfp4.dequantize(encoded)[:, :columns]
 
 
+class ImportedFormat(BlockFormat):
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return imported.quantize(values, self.name)
+
+    def decode(self, encoded: np.ndarray, columns: int | None = None) -> np.ndarray:
+        return imported.dequantize(encoded, self.name)[:, :columns]
+
+
 FLOAT32, BFLOAT16, FLOAT16 = FLOATS = Format("float32", 4), Format("bfloat16", 2), Format("float16", 2)
 INT8, INT4 = QUANTIZED = tuple(BlockFormat(name, blocks.BLOCK_BYTES[name], blocks.GROUP) for name in ("int8", "int4"))
-MXFP4 = Mxfp4Format("mxfp4", mxfp4.BLOCK_BYTES, blocks.GROUP)  # only for weights that come in it
-FORMATS = {format.name: format for format in (*FLOATS, *QUANTIZED, MXFP4)}
+# The rest are only for weights that come in them.
+MXFP4 = Mxfp4Format("mxfp4", mxfp4.BLOCK_BYTES, blocks.GROUP)
+INT4_SYMMETRIC, INT4_OFFSET = (ImportedFormat(name, size, blocks.GROUP) for name, size in imported.BLOCK_BYTES.items())
+FORMATS = {format.name: format for format in (*FLOATS, *QUANTIZED, MXFP4, INT4_SYMMETRIC, INT4_OFFSET)}
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import numpy as np
 from jax import lax
 
 from jaxllm.kernels.blocks import GROUP, zero_point
-from jaxllm.kernels.formats import INT8, MXFP4, Format, Layout
+from jaxllm.kernels.formats import INT4, INT4_OFFSET, INT8, MXFP4, Format, Layout
 from jaxllm.kernels.groups import Product, by_group
+from jaxllm.kernels.imported import SYMMETRIC_ZERO
 from jaxllm.kernels.interface import Batch, Matrix, Scoring
 
 KEY_BLOCK = 256  # keys scored in one turn of attention's loop
@@ -27,8 +28,8 @@ class XlaKernels:
     def packed(self, layout: Layout) -> tuple[jax.ShapeDtypeStruct, ...]:
         if not layout.format.quantized:
             return (jax.ShapeDtypeStruct((layout.rows, layout.columns), self._held(layout.format.dtype)),)
-        rows, groups, block_bytes = layout.format.shape(layout.rows, layout.columns)
-        words = jax.ShapeDtypeStruct((rows, groups * (block_bytes // 4)), np.uint32)
+        rows, groups, _ = layout.format.shape(layout.rows, layout.columns)
+        words = jax.ShapeDtypeStruct((rows, groups * layout.format.words), np.uint32)
         return words, jax.ShapeDtypeStruct((rows, groups), layout.format.scale_dtype)
 
     def pack(self, encoded: np.ndarray, layout: Layout) -> tuple[np.ndarray, ...]:
@@ -164,10 +165,18 @@ def dequantize(words: jax.Array, code: Any, scale_bits: jax.Array, format: Forma
         value = (codes & 8) << 28 | jnp.where(size < 2, size * (126 << 23), (size + 252) << 22)
         scale = scale_bits.astype(jnp.uint32) << 23
         return lax.bitcast_convert_type(value, jnp.float32) * lax.bitcast_convert_type(scale, jnp.float32)
-    bits, zero = (8, 128) if format == INT8 else (4, zero_point(scale_bits))
+    bits = 8 if format == INT8 else 4
     # 256 + the code, made from its bits: a GPU converts integers to floats more slowly than it reads them.
     raised = lax.bitcast_convert_type(((words >> (code * bits)) & (2**bits - 1)) << 15 | 0x43800000, jnp.float32)
-    return (raised - (256 + zero)) * lax.bitcast_convert_type(scale_bits, jnp.float16).astype(jnp.float32)
+    if format == INT4_OFFSET:
+        return (raised - 256 - _half(scale_bits >> 16)) * _half(scale_bits)
+    zero = zero_point(scale_bits) if format == INT4 else 128 if format == INT8 else SYMMETRIC_ZERO
+    return (raised - (256 + zero)) * _half(scale_bits)
+
+
+def _half(bits: jax.Array) -> jax.Array:
+    """The float16 in the lowest 16 bits."""
+    return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
 
 
 def _values(parts: list[jax.Array], format: Format) -> jax.Array:

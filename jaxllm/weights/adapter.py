@@ -81,7 +81,7 @@ class AdaptedTensors(Tensors):
         if change is None:
             return self.base.read(wide, format)
         if change.whole:
-            values = FLOAT32.encode(replace(self.declared[part.name], saved_name=change.whole).read(file, wide))
+            values = FLOAT32.encode(replace(self.declared[part.name], saved_name=change.whole).read(file.read, wide))
         else:
             values = self.base.read(wide, FLOAT32)
         rows = _slice(part.rows)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,6 +105,9 @@ class Checkpoint:
 
     def names_file(self) -> str:
         return self.folder.describe(MANIFEST)
+
+    def quantized(self) -> Mapping[str, Format]:
+        return {name: tensor.format for name, tensor in self._tensors.items() if tensor.format.quantized}
 
     def at_hand(self, name: str) -> bool:
         whole = Slice(name, range(self._tensor(name).shape[0]))

@@ -1,13 +1,13 @@
 """The tensors that a model declares, and the forms in which files hold them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxllm.weights.source import Slice, Source
+from jaxllm.weights.source import Slice
 
 if TYPE_CHECKING:
     from jaxllm.models.decoder import Decoder
@@ -52,8 +52,8 @@ class DeclaredTensor:
             return [Slice(self.saved_name, range(expert, expert + 1), rows) for expert, rows in runs]
         return [replace(part, name=self.saved_name)]
 
-    def read(self, source: Source, part: Slice) -> np.ndarray:
-        parts = [values.T if self.transposed else values for values in map(source.read, self.as_saved(part))]
+    def read(self, read_saved: Callable[[Slice], np.ndarray], part: Slice) -> np.ndarray:
+        parts = [values.T if self.transposed else values for values in map(read_saved, self.as_saved(part))]
         if len(self.shape) == 1:
             parts = [values.ravel() for values in parts]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from jaxllm.base.options import Options
-from jaxllm.kernels.formats import FLOAT32, FORMATS, INT8, MXFP4, Format
+from jaxllm.kernels.formats import FLOAT32, FORMATS, INT8, Format
 from jaxllm.models.declarations import Declaration
 
 
@@ -21,8 +21,8 @@ def quantized_format(quantize: str, role: str) -> Format:
 
 def _choose(declaration: Declaration, stored: set[Format], options: Options) -> Format:
     as_stored = stored.pop() if len(stored) == 1 else FLOAT32  # which holds any mixture
-    # Nobody asked for MXFP4, so float32 decodes it and is exact.
-    if as_stored.quantized and (as_stored != MXFP4 or options.quantize or options.dtype != "float32"):
+    # Nobody asked for the format in which a model was published, so float32 decodes it and is exact.
+    if as_stored.quantized and (options.quantize or options.dtype != "float32"):
         return as_stored
     if options.quantize and declaration.role:
         return quantized_format(options.quantize, declaration.role)

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from io import BytesIO
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings, read_json
+from jaxllm.kernels.formats import Format
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.headers import (
     BYTES,
@@ -59,6 +60,9 @@ class Pretrained:
 
     def names_file(self) -> str:
         return self.folder.describe(self._first)
+
+    def quantized(self) -> Mapping[str, Format]:
+        return {}
 
     def at_hand(self, name: str) -> bool:
         file = self._files[name]

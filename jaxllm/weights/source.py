@@ -1,6 +1,6 @@
 """What the loader needs of a model's files, wherever they are. Imports no JAX."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -9,12 +9,16 @@ import numpy as np
 
 from jaxllm.kernels.formats import Format
 
+EVERY_LAYER = "*"  # in place of a name: each matrix of the layers that `quantize=` would apply to
+
 
 @dataclass(frozen=True)
 class TensorInfo:
     shape: tuple[int, ...]
     format: Format
     file: str  # for messages
+    imported: str | None = None  # another tool's quantized type, such as Q6_K, which `format` then stands in for
+    widened: bool = False  # our kernels lack that type, and `format` is a larger one that holds it closely
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,12 @@ class Source(Protocol):
     def names_file(self) -> str:
         """The file that lists them, for messages."""
 
+    def quantized(self) -> Mapping[str, Format]:
+        """The `info(name).format` of each quantized tensor, for the planner. It opens no more files than `names`.
+
+        A folder that has only a config may answer for EVERY_LAYER.
+        """
+
     def at_hand(self, name: str) -> bool:
         """Whether all of a tensor is on this host already."""
 
@@ -55,3 +65,10 @@ class Source(Protocol):
 
     def read(self, part: Slice) -> np.ndarray:
         """Read one slice, encoded in the tensor's own format, keeping nothing of it in memory."""
+
+
+class ImportingSource(Source, Protocol):
+    """Any source that calls a tensor `imported`."""
+
+    def decode(self, part: Slice) -> np.ndarray:
+        """A slice of such a tensor, with the very values that its own tool gives it: float32 [rows, columns]."""

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
 from jaxllm.weights.declared import DeclaredTensor, bands, declared_tensors
 from jaxllm.weights.mxfp4 import with_mxfp4
-from jaxllm.weights.source import Slice, Source, TensorInfo
+from jaxllm.weights.source import ImportingSource, Slice, Source, TensorInfo
 
 if TYPE_CHECKING:
     from jaxllm.models.decoder import Decoder
@@ -73,33 +73,39 @@ class SavedTensors(Tensors):
             name: replace(tensor, pieces=tuple(saved[piece] for piece in tensor.pieces))
             for name, tensor in declared.items()
         }
-        self._checked: dict[str, tuple[DeclaredTensor, Format]] = {}
+        self._checked: dict[str, tuple[DeclaredTensor, TensorInfo]] = {}
 
     def format(self, name: str) -> Format:
+        return self.info(name).format
+
+    def info(self, name: str) -> TensorInfo:
+        """Of the tensor, or of its first piece."""
         return self._in_source(name)[1]
 
     def fetch(self, slices: Sequence[Slice]) -> None:
         self.source.fetch([each for part in slices for each in self._in_source(part.name)[0].as_saved(part)])
 
     def read(self, part: Slice, format: Format) -> np.ndarray:
-        tensor, stored = self._in_source(part.name)
+        tensor, info = self._in_source(part.name)
+        if info.imported and format != info.format:
+            return format.encode(tensor.read(cast(ImportingSource, self.source).decode, part))
         columns = tensor.shape[-1] if part.columns is None else len(part.columns)
-        return stored.recode(tensor.read(self.source, part), format, columns)
+        return info.format.recode(tensor.read(self.source.read, part), format, columns)
 
     def at_hand(self, name: str) -> bool:
         return all(map(self.source.at_hand, self.declared[name].saved_shapes))
 
-    def _in_source(self, name: str) -> tuple[DeclaredTensor, Format]:
+    def _in_source(self, name: str) -> tuple[DeclaredTensor, TensorInfo]:
         """A tensor as this source holds it. Only now are the headers of its files read."""
         if name not in self._checked:
             tensor = self.declared[name]
             infos = {saved: self.source.info(saved) for saved in tensor.saved_shapes}
-            format = next(iter(infos.values())).format
-            if self.source.converted or format.quantized:
+            first = next(iter(infos.values()))
+            if self.source.converted or first.format.quantized:
                 tensor = replace(tensor, transposed=False, experts=0 if self.source.converted else tensor.experts)
             for saved, shape in tensor.saved_shapes.items():
-                _check(saved, infos[saved], shape, format)
-            self._checked[name] = tensor, format
+                _check(saved, infos[saved], shape, first.format)
+            self._checked[name] = tensor, first
         return self._checked[name]
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import usable_cores
 
-FORMAT_CODES = ("float32", "bfloat16", "float16", "int8", "int4", "mxfp4")  # in the order of kernels.h
+# In the order of kernels.h.
+FORMAT_CODES = ("float32", "bfloat16", "float16", "int8", "int4", "mxfp4", "int4_symmetric", "int4_offset")
 PATH_VARIABLE = "JAXLLM_CPU_PATH"
 PATHS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # the fastest first
 # In the order of check.cc.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxllm.kernels.formats import BFLOAT16, INT8, Format, Layout
+from jaxllm.kernels.formats import BFLOAT16, INT4_OFFSET, INT8, Format, Layout
 
 PANEL = 32  # these mirror kernels.h
 FLOAT_CHUNK = 16
@@ -54,4 +54,7 @@ def _block_lines(blocks: np.ndarray, format: Format) -> tuple[np.ndarray, np.nda
     """[rows, groups, block bytes] -> codes uint32 [panels, lines, PANEL], scales [panels, groups, PANEL]."""
     scales, words = format.scales_and_words(_panels(blocks, blocks.shape[1]))
     codes = words ^ np.uint32(0x80808080 if format == INT8 else 0)  # x86 multiplies unsigned bytes by signed ones
-    return codes.reshape(len(codes), PANEL, -1).transpose(0, 2, 1), scales.transpose(0, 2, 1)
+    scales = scales.transpose(0, 2, 1)
+    if format == INT4_OFFSET:  # a chunk's scales, and then its zero points
+        scales = np.concatenate([scales & 0xFFFF, scales >> 16], axis=2).astype(np.uint16, order="C").view(np.uint32)
+    return codes.reshape(len(codes), PANEL, -1).transpose(0, 2, 1), scales

@@ -14,14 +14,14 @@ constexpr int kPage = 16;   // tokens in a page of the KV cache
 constexpr int kStreams = 4;
 constexpr int kMaxHeadDim = 512;
 
-enum Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kMxfp4, kFormats };
+enum Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kMxfp4, kInt4Symmetric, kInt4Offset, kFormats };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // A chunk is the unit of a packed matrix: some columns of one panel. It is made of lines, each one column of floats or
 // four bytes of codes for every row, and if it is quantized, of a scale for every row.
 constexpr bool quantized(Format format) { return format >= kInt8; }
-constexpr int scale_bytes(Format format) { return format == kMxfp4 ? 1 : 2 * quantized(format); }
+constexpr int scale_bytes(Format format) { return format == kMxfp4 ? 1 : format == kInt4Offset ? 4 : 2 * quantized(format); }
 constexpr int chunk_columns(Format format) { return quantized(format) ? kGroup : 16; }
 constexpr int chunk_lines(Format format) { return format == kInt8 ? 8 : quantized(format) ? 4 : 16; }
 constexpr int line_bytes(Format format) { return kPanel * (format == kBfloat16 || format == kFloat16 ? 2 : 4); }
@@ -33,11 +33,11 @@ constexpr int stream_step(Format format) { return chunk_lines(format) / kStreams
 struct Panel {
   const uint8_t* data;
   size_t stream_bytes;
-  const uint8_t* scales;  // [chunks, kPanel]
+  const uint8_t* scales;  // [chunks, kPanel], or in kInt4Offset [chunks, 2, kPanel] with the zero points second
 
   template <Format F>
   const uint8_t* scale(size_t chunk, size_t row) const {
-    return scales + (chunk * kPanel + row) * scale_bytes(F);
+    return scales + chunk * kPanel * scale_bytes(F) + row * (F == kMxfp4 ? 1 : 2);
   }
 
   template <Format F>

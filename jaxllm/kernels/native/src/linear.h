@@ -99,6 +99,8 @@ INLINE void with_job(Format format, int tokens, Run run) {
     case kInt8: return run(Kind<QuantizedLinear<kInt8>>());
     case kInt4: return run(Kind<QuantizedLinear<kInt4>>());
     case kMxfp4: return run(Kind<QuantizedLinear<kMxfp4>>());
+    case kInt4Symmetric: return run(Kind<QuantizedLinear<kInt4Symmetric>>());
+    case kInt4Offset: return run(Kind<QuantizedLinear<kInt4Offset>>());
   }
 }
 
@@ -141,5 +143,7 @@ void take(const Matrix& weight, int row, float* out) {
     case kInt8: return take_row<kInt8>(weight, row, out);
     case kInt4: return take_row<kInt4>(weight, row, out);
     case kMxfp4: return take_row<kMxfp4>(weight, row, out);
+    case kInt4Symmetric: return take_row<kInt4Symmetric>(weight, row, out);
+    case kInt4Offset: return take_row<kInt4Offset>(weight, row, out);
   }
 }

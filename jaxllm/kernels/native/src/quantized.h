@@ -3,7 +3,7 @@
 // A lane holds four consecutive weights of one row, so one broadcast of four codes feeds every lane.
 
 // MXFP4's values, doubled, are whole numbers. So they are looked up as int8's codes, and multiplied as those are.
-constexpr Format arithmetic(Format format) { return format == kMxfp4 ? kInt8 : format; }
+constexpr Format arithmetic(Format format) { return format == kInt8 || format == kMxfp4 ? kInt8 : kInt4; }
 alignas(16) constexpr uint8_t kMxfp4Codes[] = {128, 129, 130, 131, 132, 134, 136, 140, 128, 127, 126, 125, 124, 122, 120, 116};
 
 // kLanes rows of one group of a panel.
@@ -19,7 +19,8 @@ struct Block {
   }
 
   INLINE Floats zero_points() const {
-    if (F != kInt4) return splat(128.f);
+    if (F == kInt4Offset) return load_halves(scale_bits() + kPanel);
+    if (F != kInt4) return splat(F == kInt4Symmetric ? 8.f : 128.f);
     return fma(to_floats(load_shorts(scale_bits()) & 15), splat(-0.25f), splat(7.5f));
   }
 
@@ -27,7 +28,7 @@ struct Block {
   INLINE Words codes(int quad) const {
     const Words bytes = load<Words>(panel.line<F>(group, quad % chunk_lines(F)) + row * 4);
     const Words halves = (quad < 4 ? bytes : bytes >> 4) & 0x0f0f0f0f;
-    return F == kInt8 ? bytes : F == kInt4 ? halves : look_up(kMxfp4Codes, halves);
+    return F == kInt8 ? bytes : F == kMxfp4 ? look_up(kMxfp4Codes, halves) : halves;
   }
 };
 
@@ -36,6 +37,7 @@ template <Format F>
 struct Unpacked {
   using Input = typename Activations<arithmetic(F)>::Group;
   static constexpr int kWidth = kRegisters / 16, kRows = kWidth * kLanes;
+  static constexpr bool kFourBits = arithmetic(F) == kInt4;
 
   Words weights[kWidth][kQuads];
   Floats scales[kWidth], offsets[kWidth];
@@ -46,30 +48,30 @@ struct Unpacked {
       scales[i] = block.scales();
       offsets[i] = scales[i] * block.zero_points();
       UNROLL for (int quad = 0; quad < kQuads; ++quad)
-        weights[i][quad] = block.codes(quad) ^ (F != kInt4 && kSignedDot ? 0x80808080 : 0);
+        weights[i][quad] = block.codes(quad) ^ (!kFourBits && kSignedDot ? 0x80808080 : 0);
     }
   }
 
   static INLINE Ints add_quad(Ints sum, Words weights, const Input& input, int quad) {
     const Words codes = splat(input.codes[quad]);
     if constexpr (kHasDot) return dot(sum, weights, codes);
-    else if constexpr (F == kInt4) return Ints(Shorts(sum) + dot_pairs(weights, codes));  // 16 products of 15 by 127 fit
+    else if constexpr (kFourBits) return Ints(Shorts(sum) + dot_pairs(weights, codes));  // 16 products of 15 by 127 fit
     else return Ints(Words(sum) + Words(dot_shorts(dot_pairs(weights, codes), Shorts(splat(input.steps[quad])))));
   }
 
   INLINE void add(const Input& input, float* sums) const {
     Ints dots[kWidth];
-    UNROLL for (Ints& sum : dots) sum = F != kInt4 ? Ints(splat(input.sum)) : Ints{};
+    UNROLL for (Ints& sum : dots) sum = kFourBits ? Ints{} : Ints(splat(input.sum));
     UNROLL for (int quad = 0; quad < kQuads; ++quad) UNROLL for (int i = 0; i < kWidth; ++i) {
       Ints sum = add_quad(dots[i], weights[i][quad], input, quad);
       SETTLE(sum);
       dots[i] = sum;
     }
     UNROLL for (int i = 0; i < kWidth; ++i) {
-      if constexpr (F == kInt4 && !kHasDot) dots[i] = dot_shorts(Shorts(dots[i]), Shorts(splat(input.steps[0])));
+      if constexpr (kFourBits && !kHasDot) dots[i] = dot_shorts(Shorts(dots[i]), Shorts(splat(input.steps[0])));
       const Floats scale = kHasDot ? scales[i] * load<float>(input.steps) : scales[i];
       Floats sum = fma(to_floats(dots[i]), scale, load<Floats>(sums + i * kLanes));
-      if (F == kInt4) sum = fma(offsets[i], splat(load<float>(&input.sum)), sum);
+      if (kFourBits) sum = fma(offsets[i], splat(load<float>(&input.sum)), sum);
       store(sums + i * kLanes, sum);
     }
   }
@@ -89,7 +91,8 @@ struct QuantizedLinear : Linear, Activations<arithmetic(F)> {
     constexpr int kLines = kStreams * stream_step(F) / 64;
     UNROLL for (int i = part * kLines / parts; i < (part + 1) * kLines / parts; ++i)
       prefetch(panel.line<F>(group, i % kStreams) + i / kStreams * 64 + kPrefetchBytes);
-    if (part == 0) prefetch(panel.scale<F>(group, 0) + kPrefetchBytes);
+    if (part == 0)
+      UNROLL for (int i = 0; i < scale_bytes(F) * kPanel; i += 64) prefetch(panel.scale<F>(group, 0) + i + kPrefetchBytes);
   }
 
   // A core has room for few cache misses, and asking for a whole group at once would stall it with arithmetic left to

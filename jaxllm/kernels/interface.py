@@ -22,6 +22,18 @@ class Matrix:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Mixed:
+    """A parameter whose tensors differ in format, as several stacks. Kernels see one at a time.
+
+    The stacks that serve the same layers lie end to end along the rows. A vocabulary's are the embedding and the head.
+    """
+
+    matrices: tuple[Matrix, ...]
+    layers: tuple[tuple[int, ...] | None, ...] = field(metadata={"static": True})  # of each
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class Batch:
     """The sequences of one step, laid end to end and padded to a bucket. All are int32.
 

@@ -1,6 +1,6 @@
 """What jaxllm knows of a model's shape, whatever its architecture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class ModelConfig:
     model_type: str = ""  # this, `dtype` and `eos_token_ids` are filled in for every architecture alike
     dtype: str | None = None  # as the config declares it; the tensors have the last word
     eos_token_ids: tuple[int, ...] = ()
+    # For the planner: each tensor that the files hold quantized, with the name of its format.
+    stored_formats: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
 
     vocab_size: int
     hidden_size: int

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.base.jsonfile import Settings
+from jaxllm.kernels.interface import Matrix
 from jaxllm.models.config import Mixture, ModelConfig
 from jaxllm.models.declarations import Declaration, Stored
 from jaxllm.models.layers import Linear, Weight, gate
@@ -36,10 +37,15 @@ class _Stack(nnx.Module):
         self.weight = Weight(None, declaration=matrices)
         self.bias = Weight(None, declaration=biases) if bias else None
 
-    def __call__(self, x: jax.Array, slots: jax.Array, shard: Shard) -> jax.Array:
-        y = shard.kernels.grouped(x, self.weight.get_value(), slots, shard.plan.splits["experts"].width)
+    def __call__(self, x: jax.Array, chosen: jax.Array, shard: Shard) -> jax.Array:
+        def product(matrix: Matrix, shard: Shard) -> jax.Array:
+            return shard.kernels.grouped(x, matrix, shard.slots_of_experts(chosen), shard.plan.splits["experts"].width)
+
+        shard = shard.only_in(self.weight.declaration.layers)
+        y = shard.through(self.weight.get_value(), product)
         if self.bias is None:
             return y
+        slots = shard.slots_of_experts(chosen)
         bias = jnp.where(slots[..., None] < 0, 0, self.bias.get_value()[slots])
         return y + shard.once(bias, self.weight.declaration.columns or "")
 
@@ -66,10 +72,9 @@ class Experts(nnx.Module):
     def __call__(self, x: jax.Array, shard: Shard) -> jax.Array:
         kernels, k = shard.kernels, self.mixture.chosen
         chosen, weights = kernels.route(self.router.unrounded(x, shard), k, self.mixture.renormalize, shard.live)
-        slots = shard.only_in(self.mixture.layers).slots_of_experts(chosen)
-        both = self.gate_up(x, slots, shard).astype(shard.dtype)
+        both = self.gate_up(x, chosen, shard).astype(shard.dtype)
         inner = self.gated(both.reshape(len(x) * k, -1), replace(shard, live=shard.live * k))
-        y = kernels.mix(self.down(inner.reshape(len(x), k, -1), slots, shard), weights, shard.live)
+        y = kernels.mix(self.down(inner.reshape(len(x), k, -1), chosen, shard), weights, shard.live)
         return shard.add_up(y, "experts", "expert_mlp").astype(shard.dtype)
 
     def gated(self, x: jax.Array, shard: Shard) -> jax.Array:

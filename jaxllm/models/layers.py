@@ -31,7 +31,7 @@ def gate(x: jax.Array, activation: str, kernels: Kernels, live: jax.Array) -> ja
 
 
 class Weight(nnx.Param):
-    """Holds None until `Decoder.bind` gives it a stack of vectors or a Matrix."""
+    """Holds None until `Decoder.bind` gives it a stack of vectors, a Matrix or a Mixed."""
 
     declaration: Declaration
 

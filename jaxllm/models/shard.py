@@ -1,7 +1,8 @@
 """One device's view of a step. Padding, packing and collectives stop here, out of the models' sight."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxllm.base.mesh_shape import TENSOR
-from jaxllm.kernels.interface import Kernels, Matrix
+from jaxllm.kernels.interface import Kernels, Matrix, Mixed
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ALIGNMENT, ShardPlan
 
@@ -24,6 +25,7 @@ class Shard:
     live: jax.Array  # how many rows are not padding
     slot: jax.Array  # the running layer's place in this stage's stacks; 0 outside the layers
     layer: jax.Array  # its number in the whole model
+    first: jax.Array | None = None  # the stage's first layer, where `slot` no longer tells
 
     def own(self, values: Sequence) -> jax.Array:
         """This device's entry of a table that has one for each device of a stage."""
@@ -34,26 +36,43 @@ class Shard:
         if layers is None:
             return self
         before = jnp.asarray(np.searchsorted(layers, range(self.plan.layers[-1].stop + 1)), jnp.int32)
-        first_of_stage = self.layer - self.slot
-        return replace(self, slot=before[self.layer] - before[first_of_stage])
+        first = self.layer - self.slot if self.first is None else self.first
+        return replace(self, slot=before[self.layer] - before[first], first=first)
 
-    def linear(self, x: jax.Array, matrix: Matrix, columns: str) -> jax.Array:
-        """float32 x @ matrix.T, summed over the stage if the axis `columns` is divided."""
-        split = self.plan.splits[columns]
-        if matrix.layout.format.quantized and not split.aligned:
-            # The matrix was widened to whole groups, so x moves under its own columns and the others get zeros.
-            x = jnp.where(jnp.arange(split.width)[None] < self.own([len(r) for r in split.ranges]), x, 0)
-            shift = self.own([r.start % ALIGNMENT if r else 0 for r in split.ranges])
-            x = lax.dynamic_update_slice_in_dim(jnp.zeros((len(x), matrix.layout.columns), x.dtype), x, shift, 1)
+    def through(self, weight: Matrix | Mixed, product: Callable[[Matrix, "Shard"], jax.Array]) -> jax.Array:
+        """The outputs of `product` for the stacks that hold the running layer's matrix, end to end."""
+        if isinstance(weight, Matrix):
+            return product(weight, self)
+
+        def of_kind(kind: tuple[int, ...] | None) -> jax.Array:
+            own = [matrix for matrix, layers in zip(weight.matrices, weight.layers, strict=True) if layers == kind]
+            return jnp.concatenate([product(matrix, self.only_in(kind)) for matrix in own], axis=-1)
+
+        kinds, kind_of_layer = list(dict.fromkeys(weight.layers)), np.zeros(self.plan.layers[-1].stop, np.int32)
+        for index, kind in enumerate(kinds):
+            kind_of_layer[list(kind or ())] = index
+        return lax.switch(jnp.asarray(kind_of_layer)[self.layer], [partial(of_kind, kind) for kind in kinds])
+
+    def linear(self, x: jax.Array, weight: Matrix | Mixed, columns: str) -> jax.Array:
+        """float32 x @ weight.T, summed over the stage if the axis `columns` is divided."""
 
         def product(x: jax.Array, live: jax.Array) -> jax.Array:
-            return self.kernels.linear(x, matrix, self.slot, live)
+            return self.through(weight, lambda matrix, shard: shard._product(x, matrix, columns, live))
 
         return (
             self.links.all_reduce(product, x, self.live, self.dtype)
             if self.plan.rules.get(columns)
             else product(x, self.live)
         )
+
+    def _product(self, x: jax.Array, matrix: Matrix, columns: str, live: jax.Array) -> jax.Array:
+        split = self.plan.splits[columns]
+        if matrix.layout.format.quantized and not split.aligned:
+            # The matrix was widened to whole groups, so x moves under its own columns and the others get zeros.
+            x = jnp.where(jnp.arange(split.width)[None] < self.own([len(r) for r in split.ranges]), x, 0)
+            shift = self.own([r.start % ALIGNMENT if r else 0 for r in split.ranges])
+            x = lax.dynamic_update_slice_in_dim(jnp.zeros((len(x), matrix.layout.columns), x.dtype), x, shift, 1)
+        return self.kernels.linear(x, matrix, self.slot, live)
 
     def slots_of_experts(self, chosen: jax.Array) -> jax.Array:
         """Where the running layer's `chosen` experts lie in this device's stacks: -1 for another's, and for padding."""
@@ -86,9 +105,9 @@ class Shard:
     def unfuse(self, y: jax.Array, axes: Sequence[str]) -> list[jax.Array]:
         return jnp.split(y, list(accumulate(self.plan.splits[axis].width for axis in axes[:-1])), axis=-1)
 
-    def lookup(self, matrix: Matrix, rows: str, ids: jax.Array) -> jax.Array:
+    def lookup(self, weight: Matrix | Mixed, rows: str, ids: jax.Array) -> jax.Array:
         """The rows `ids` of a table whose axis `rows` may be divided."""
-        split = self.plan.splits[rows]
+        split, matrix = self.plan.splits[rows], weight.matrices[0] if isinstance(weight, Mixed) else weight
         if not self.plan.rules.get(rows) or self.plan.shape.tensor == 1:
             return self.kernels.take(matrix, self.slot, ids)
         local = ids - self.own([r.start for r in split.ranges])
@@ -96,8 +115,9 @@ class Shard:
         found = self.kernels.take(matrix, self.slot, jnp.where(held, local, 0))
         return self.links.all_reduce(lambda rows, _: rows, jnp.where(held[:, None], found, 0), self.live, found.dtype)
 
-    def logits(self, x: jax.Array, matrix: Matrix) -> jax.Array:
+    def logits(self, x: jax.Array, weight: Matrix | Mixed) -> jax.Array:
         """float32 [tokens, vocab] from the last matrix of the stack, without the padding."""
+        matrix = weight.matrices[-1] if isinstance(weight, Mixed) else weight
         head = jnp.int32(len(matrix.parts[0]) - 1)
         padded = self.links.all_gather(self.kernels.linear(x, matrix, head, self.live), self.live)
         return padded[:, : self.plan.splits["vocab"].size]

@@ -11,7 +11,8 @@ from jaxllm.kernels.native.packing import packed_shape
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
-from jaxllm.weights.formats import plan_formats
+from jaxllm.weights.declared import declared_tensors
+from jaxllm.weights.formats import Formats, Stack, plan_formats
 from jaxllm.weights.slicing import column_split, slot_count, slot_layout
 
 
@@ -20,38 +21,45 @@ def float_format(config: ModelConfig, options: Options) -> Format:
     return FORMATS["float32" if options.dtype == "float32" else config.dtype or "bfloat16"]
 
 
+def expected_formats(config: ModelConfig, options: Options) -> Formats:
+    """What loading will choose, as far as that shows with no tensor read."""
+    model, plain, stored = build_model(config), float_format(config, options), dict(config.stored_formats)
+    if config.mixture and config.mixture.format:
+        experts = (name for name, tensor in declared_tensors(model).items() if tensor.experts and tensor.role)
+        stored = dict.fromkeys(experts, config.mixture.format) | stored
+    return plan_formats(model, lambda name: FORMATS[stored.get(name, plain.name)], options)
+
+
 class Footprint:
     """Bytes on one device. Given a `rank` in the stage, they leave out that device's padding."""
 
     def __init__(self, config: ModelConfig, options: Options, plan: ShardPlan, cpu: bool) -> None:
         self.config, self.options, self.plan, self.cpu = config, options, plan, cpu
-        self._declared = declared = build_model(config).declarations()
-        plain, published = float_format(config, options), config.mixture and config.mixture.format
-        stored = {
-            path: [FORMATS[published] if published and each.experts and each.columns else plain]
-            for path, each in declared.items()
-        }
-        self._formats = plan_formats(declared, stored, options)
-        self._in_layers = {path: each for path, each in declared.items() if each.place == "layers"}
+        stacks = [stack for stacks in expected_formats(config, options).values() for stack in stacks]
+        self._declared = {stack: stack.declaration for stack in stacks}
+        self._in_layers = {stack: each for stack, each in self._declared.items() if each.place == "layers"}
 
     def layers(self, stage: int, rank: int | None = None) -> int:
         """What a stage holds of its layers. An empty slot takes memory on an accelerator, but not on a CPU."""
         if rank is None:
             filled_by = stage if self.cpu else None
-            return sum(self._slot(p) * slot_count(each, self.plan, filled_by) for p, each in self._in_layers.items())
+            return sum(self._slot(s) * slot_count(each, self.plan, filled_by) for s, each in self._in_layers.items())
         return sum(
-            self._slot(path, rank)
+            self._slot(stack, rank)
             * len(each.among(self.plan.layers[stage]))
             * (len(self.plan.splits["experts"].ranges[rank]) if each.experts else 1)
-            for path, each in self._in_layers.items()
+            for stack, each in self._in_layers.items()
         )
 
     def layer(self) -> int:
         """The most that one more layer adds to a stage."""
         kinds: Counter[tuple[int, ...] | None] = Counter()
-        for path, each in self._in_layers.items():
-            kinds[each.layers] += self._slot(path) * (self.plan.splits["experts"].width if each.experts else 1)
-        return kinds.pop(None) + max(kinds.values(), default=0)
+        for stack, each in self._in_layers.items():
+            kinds[each.layers] += self._slot(stack) * (self.plan.splits["experts"].width if each.experts else 1)
+        return max(
+            sum(size for layers, size in kinds.items() if layers is None or layer in layers)
+            for layer in range(self.config.num_hidden_layers)
+        )
 
     def read(self, stage: int, experts: float) -> int:
         """What a step reads, if its tokens choose so many of this device's experts in each layer."""
@@ -60,9 +68,9 @@ class Footprint:
     def multiplied(self, stage: int, experts: float) -> int:
         """How many weights one token is multiplied with, padding included."""
 
-        def weights(path: str) -> int:
-            layout = slot_layout(self._declared[path], self.plan, self._formats[path])
-            return layout.rows * layout.columns if self._declared[path].columns else 0
+        def weights(stack: Stack) -> int:
+            layout = slot_layout(stack.declaration, self.plan, stack.format)
+            return layout.rows * layout.columns if stack.declaration.columns else 0
 
         return round(self._in_a_step(stage, experts, weights))
 
@@ -89,8 +97,8 @@ class Footprint:
         """What a stage holds beside its layers."""
         filled_by = stage if self.cpu or rank is not None else None
         return sum(
-            self._slot(path, rank) * slot_count(declared, self.plan, filled_by)
-            for path, declared in self._declared.items()
+            self._slot(stack, rank) * slot_count(declared, self.plan, filled_by)
+            for stack, declared in self._declared.items()
             if declared.place != "layers"
         )
 
@@ -120,18 +128,18 @@ class Footprint:
         width = self.plan.splits["vocab"].width
         return (self.wire(width) if self.options.sync_dtype else 4 * width) * (self.plan.shape.tensor - 1)
 
-    def _in_a_step(self, stage: int, experts: float, size: Callable[[str], int]) -> float:
+    def _in_a_step(self, stage: int, experts: float, size: Callable[[Stack], int]) -> float:
         """Of the parameters outside the layers only the head counts: tables are read a row at a time."""
         last = stage == self.plan.shape.stages - 1
         return sum(
-            size(path) * len(each.among(self.plan.layers[stage])) * (experts if each.experts else 1)
+            size(stack) * len(each.among(self.plan.layers[stage])) * (experts if each.experts else 1)
             if each.place == "layers"
-            else size(path) * (last and each.place != "first")
-            for path, each in self._declared.items()
+            else size(stack) * (last and each.place != "first")
+            for stack, each in self._declared.items()
         )
 
-    def _slot(self, path: str, rank: int | None = None) -> int:
-        declared, format = self._declared[path], self._formats[path]
+    def _slot(self, stack: Stack, rank: int | None = None) -> int:
+        declared, format = stack.declaration, stack.format
         if rank is not None:
             rows = sum(len(self.plan.splits[axis].ranges[rank]) for axis in declared.rows)
             columns = column_split(declared, self.plan, format)

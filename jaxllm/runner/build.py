@@ -29,9 +29,11 @@ from jaxllm.runner.facts import model_facts
 from jaxllm.runner.network import Network
 from jaxllm.runner.opening import OpenedModel, about_the_draft, open_tensors
 from jaxllm.runner.placing import place_model
+from jaxllm.weights.adapter import saved_tensors
 from jaxllm.weights.formats import plan_formats
-from jaxllm.weights.load import Loader, local_formats
+from jaxllm.weights.load import Loader, local_names
 from jaxllm.weights.params import Params
+from jaxllm.weights.published import log_imports
 from jaxllm.weights.tensors import Tensors
 
 Loaded = tuple[Network, Params]
@@ -97,10 +99,13 @@ def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -
         kernels = kernels.anonymous()
 
     # A host may have only the files of its own layers, so each reports on those.
-    local = hosts.together(lambda: local_formats(tensors, plan, mesh))
-    reports = hosts.gather({path: [format.name for format in formats] for path, formats in local.items()})
-    stored = {path: [FORMATS[name] for report in reports for name in report[path]] for path in local}
-    loader = Loader(tensors, plan_formats(model.declarations(), stored, options), plan, kernels, mesh)
+    names = local_names(tensors, plan, mesh)
+    local = hosts.together(lambda: {name: tensors.format(name).name for name in names})
+    stored = {name: FORMATS[format] for report in hosts.gather(local) for name, format in report.items()}
+    if options.quantize or options.dtype != "float32":
+        saved = saved_tensors(tensors)
+        log_imports(saved.source.name, [saved.info(name) for name in names if name in saved.declared], options.quantize)
+    loader = Loader(tensors, plan_formats(model, stored.__getitem__, options), plan, kernels, mesh)
     network = Network(model, plan, kernels, links, mesh, platform, options.dtype == "float32", loader, alike)
     return network, hosts.together(loader.load)
 

@@ -18,6 +18,7 @@ from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
 from jaxllm.weights.adapter import AdaptedTensors
 from jaxllm.weights.adapter_config import open_adapter
 from jaxllm.weights.locate import open_source
+from jaxllm.weights.published import with_stored_formats
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import SavedTensors, Tensors
 
@@ -47,7 +48,7 @@ def open_model(options: Options, source: Source | None = None, draft_source: Sou
             f"quantize is {options.quantize!r}, but {source.name} was converted to {source.quantize}; "
             "leave quantize out, or convert the original model again"
         )
-    config = read_config(source.file)
+    config = with_stored_formats(read_config(source.file), source)
     warn_of_generation_defaults(source.file)
     draft = _open_draft(options, options.draft_model, draft_source) if options.draft_model else None
     return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, config, draft)
@@ -58,7 +59,7 @@ def _open_draft(options: Options, name: str, source: Source | None) -> OpenedMod
     with about_the_draft():
         source = source or open_source(name)
         own = Options(name, quantize=source.quantize or "int8", kernels=options.kernels, threads=options.threads)
-        return OpenedModel(own, source, read_config(source.file))
+        return OpenedModel(own, source, with_stored_formats(read_config(source.file), source))
 
 
 @contextmanager

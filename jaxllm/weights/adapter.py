@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import FLOAT32, Format
+from jaxllm.kernels.formats import FLOAT32, INT4, INT4_OFFSET, INT4_SYMMETRIC, INT8, Format
 from jaxllm.models.registry import build_model
 from jaxllm.weights.adapter_config import MERGE, AdapterConfig, open_adapter
 from jaxllm.weights.declared import DeclaredTensor, declared_tensors
@@ -70,7 +70,10 @@ class AdaptedTensors(Tensors):
         return digest.hexdigest()
 
     def format(self, name: str) -> Format:
-        return self.base.format(self._origins[name])
+        """Rounding to four bits again would lose what calibration or another tool had gained."""
+        info = self.base.info(self._origins[name])
+        fitted = info.format in (INT4_SYMMETRIC, INT4_OFFSET) or (info.format == INT4 and info.calibrated)
+        return INT8 if fitted and name in self._changes else info.format
 
     def fetch(self, slices: Sequence[Slice]) -> None:
         self.base.fetch([self._in_base(part) for part in slices])

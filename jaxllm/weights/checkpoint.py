@@ -14,9 +14,9 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import read_json
 from jaxllm.kernels.formats import FORMATS, QUANTIZED, Format
 from jaxllm.weights.folder import Folder
-from jaxllm.weights.source import Slice, TensorInfo
+from jaxllm.weights.source import Slice, Source, TensorInfo
 
-FORMAT_VERSION = 2  # which adds experts to version 1
+FORMAT_VERSION = 3
 MANIFEST = "jaxllm.json"
 UNFINISHED = ".converting"
 WEIGHTS = "weights"
@@ -81,13 +81,12 @@ class Checkpoint:
                 "upgrade jaxllm, or convert the model again"
             )
         try:
+            self.version = version
             self.quantize: str | None = manifest["quantize"]
+            self._calibrated = manifest.get("calibrated") is True
             self._files = set(manifest["files"])
             self._tensors = {name: _parse_entry(**fields) for name, fields in manifest["tensors"].items()}
-            if version not in (1, FORMAT_VERSION) or self.quantize not in (
-                None,
-                *(format.name for format in QUANTIZED),
-            ):
+            if version not in range(1, FORMAT_VERSION + 1) or self.quantize not in (None, *map(str, QUANTIZED)):
                 raise ValueError(f"format_version is {version!r} and quantize is {self.quantize!r}")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InvalidArgument(f"{where} is damaged ({error!r:.200}); {AGAIN}") from error
@@ -115,7 +114,8 @@ class Checkpoint:
 
     def info(self, name: str) -> TensorInfo:
         tensor = self._tensor(name)
-        return TensorInfo(tensor.shape, tensor.format, self.folder.describe(f"{WEIGHTS}/{name}"))
+        file = self.folder.describe(f"{WEIGHTS}/{name}")
+        return TensorInfo(tensor.shape, tensor.format, file, calibrated=self._calibrated)
 
     def fetch(self, slices: Sequence[Slice]) -> None:
         self.folder.fetch({file: None for part in slices for file in self._chunks(part)})
@@ -149,6 +149,12 @@ class Checkpoint:
             for span, size in zip(tensor.region(part), tensor.chunk, strict=True)
         ]
         return [f"{WEIGHTS}/{part.name}/c.{'.'.join(map(str, index))}" for index in itertools.product(*axes)]
+
+
+def oldest_version(experts: bool, source: Source) -> int:
+    """That holds a model, so that as many releases as possible read its checkpoint."""
+    imported = source.version == 3 if isinstance(source, Checkpoint) else bool(source.quantized())
+    return 3 if imported else 2 if experts else 1
 
 
 def tensorstore_reason(error: ValueError) -> str:

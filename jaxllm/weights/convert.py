@@ -20,7 +20,7 @@ from jaxllm.base.progress import progress
 from jaxllm.kernels.formats import Format
 from jaxllm.models.hf_config import read_config
 from jaxllm.models.pooling import POOLING_FILE
-from jaxllm.weights.checkpoint import FORMAT_VERSION, MANIFEST, UNFINISHED, WEIGHTS, ChunkedTensor, tensorstore_reason
+from jaxllm.weights.checkpoint import MANIFEST, UNFINISHED, WEIGHTS, ChunkedTensor, oldest_version, tensorstore_reason
 from jaxllm.weights.declared import DeclaredTensor
 from jaxllm.weights.formats import quantized_format
 from jaxllm.weights.source import Slice, Source
@@ -68,7 +68,7 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
             for name, path in files.items():
                 _write(root / name, path.read_bytes())
             manifest = {
-                "format_version": FORMAT_VERSION if config.mixture else 1,  # the oldest that holds it
+                "format_version": oldest_version(bool(config.mixture), source),
                 "id": uuid.uuid4().hex,
                 "quantize": quantize or source.quantize,
                 "files": list(files),

@@ -2,10 +2,11 @@
 
 import contextlib
 import mmap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,68 +14,66 @@ from jax.sharding import Mesh
 
 from jaxllm.base.host import usable_cores
 from jaxllm.base.progress import progress
-from jaxllm.kernels.formats import Format, Layout
+from jaxllm.kernels.formats import Layout
 from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.plan import ShardPlan
-from jaxllm.models.declarations import Declaration
-from jaxllm.weights.params import Params, abstract_params
+from jaxllm.weights.formats import Formats, Stack
+from jaxllm.weights.params import Params, abstract_stack, parameter
 from jaxllm.weights.slicing import Cut, slot_layout, slots_of, stack_cuts
 from jaxllm.weights.tensors import Tensors
 
 _READERS = 8  # at most; each holds a few copies of one layer's matrix
+_Work = dict[jax.Device, list[list[Cut]]]  # what each of this process's devices reads for each slot of a stack
 
 
-def local_formats(tensors: Tensors, plan: ShardPlan, mesh: Mesh) -> dict[str, set[Format]]:
-    """For each parameter, the formats of the tensors that this process will read. Their shapes are checked too."""
-    stages = {stage for stage, _, _ in _local_devices(mesh)}
-    return {
-        path: {tensors.format(t.name) for stage in stages for slot in slots_of(declaration, plan, stage) for t in slot}
-        for path, declaration in tensors.model.declarations().items()
-    }
+def local_names(tensors: Tensors, plan: ShardPlan, mesh: Mesh) -> list[str]:
+    """Of the tensors that this process will read."""
+    stages = sorted({stage for stage, _, _ in _local_devices(mesh)})
+    declarations = tensors.model.declarations().values()
+    slots = [slot for declaration in declarations for stage in stages for slot in slots_of(declaration, plan, stage)]
+    return list(dict.fromkeys(tensor.name for slot in slots for tensor in slot))
 
 
 @dataclass(frozen=True)
 class Loader:
     tensors: Tensors
-    formats: Mapping[str, Format]  # of each parameter
+    formats: Formats
     plan: ShardPlan
     kernels: Kernels
     mesh: Mesh
 
     def load(self, paths: Collection[str] | None = None) -> Params:
         """Those parameters, or all."""
-        declared = {path: d for path, d in self.tensors.model.declarations().items() if paths is None or path in paths}
-        shapes = abstract_params(declared, self.formats, self.plan, self.kernels, self.mesh)
+        wanted = {path: stacks for path, stacks in self.formats.items() if paths is None or path in paths}
         # The vocabulary goes first: its temporary copies are the largest, and nothing else is in memory yet.
-        order = sorted(declared, key=lambda path: declared[path].place != "ends")
-        work = {path: self._cuts(declared[path], self.formats[path]) for path in order}
-        slots = [cuts for stacks in work.values() for stack in stacks.values() for cuts in stack]
+        order = sorted((s for stacks in wanted.values() for s in stacks), key=lambda s: s.declaration.role != "vocab")
+        work = {stack: self._cuts(stack) for stack in order}
+        slots = [cuts for devices in work.values() for device in devices.values() for cuts in device]
         self.tensors.fetch(list(dict.fromkeys(cut.part for cuts in slots for cut in cuts)))
-
-        params: Params = {}
         with progress("Loading", len(slots)) as advance, ThreadPoolExecutor(min(usable_cores(), _READERS)) as pool:
-            for path, stacks in work.items():
-                arrays, tree = jax.tree.flatten(shapes[path])
-                layout, placed = slot_layout(declared[path], self.plan, self.formats[path]), []
-                for device, stack in stacks.items():
-                    shards = [_blank(array.sharding.shard_shape(array.shape), array.dtype) for array in arrays]
-                    fill = partial(self._fill, shards, layout, declared[path].columns is not None)
-                    for _ in pool.map(fill, range(len(stack)), stack):
-                        advance(1)
-                    placed.append(jax.block_until_ready(jax.device_put(shards, device, may_alias=True)))
-                whole = [
-                    jax.make_array_from_single_device_arrays(array.shape, array.sharding, list(shards))
-                    for array, shards in zip(arrays, zip(*placed, strict=True), strict=True)
-                ]
-                params[path] = jax.tree.unflatten(tree, whole)
-        return params
+            loaded = {stack: self._load(stack, cuts, pool, advance) for stack, cuts in work.items()}
+        return {path: parameter(stacks, [loaded[stack] for stack in stacks]) for path, stacks in wanted.items()}
 
-    def _cuts(self, declaration: Declaration, format: Format) -> dict[jax.Device, list[list[Cut]]]:
-        """What each of this process's devices reads for each slot of its stack."""
+    def _cuts(self, stack: Stack) -> _Work:
         return {
-            device: stack_cuts(declaration, self.plan, format, stage, rank)
+            device: stack_cuts(stack.declaration, self.plan, stack.format, stage, rank)
             for stage, rank, device in _local_devices(self.mesh)
         }
+
+    def _load(self, stack: Stack, work: _Work, pool: ThreadPoolExecutor, advance: Callable[[float], None]) -> Any:
+        arrays, tree = jax.tree.flatten(abstract_stack(stack, self.plan, self.kernels, self.mesh))
+        layout, placed = slot_layout(stack.declaration, self.plan, stack.format), []
+        for device, slots in work.items():
+            shards = [_blank(array.sharding.shard_shape(array.shape), array.dtype) for array in arrays]
+            fill = partial(self._fill, shards, layout, stack.declaration.columns is not None)
+            for _ in pool.map(fill, range(len(slots)), slots):
+                advance(1)
+            placed.append(jax.block_until_ready(jax.device_put(shards, device, may_alias=True)))
+        whole = [
+            jax.make_array_from_single_device_arrays(array.shape, array.sharding, list(shards))
+            for array, shards in zip(arrays, zip(*placed, strict=True), strict=True)
+        ]
+        return jax.tree.unflatten(tree, whole)
 
     def _fill(self, shards: list[np.ndarray], layout: Layout, matrix: bool, slot: int, cuts: list[Cut]) -> None:
         """Write one slot of a device's stack, which starts as zeros."""

@@ -1,20 +1,19 @@
 """The shape of each parameter on the mesh, known before any weight is read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxllm.kernels.formats import Format
-from jaxllm.kernels.interface import Kernels, Matrix
+from jaxllm.kernels.interface import Kernels, Matrix, Mixed
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.mesh.rules import RULES, Axis, Rules, mesh_axes, partition_spec
-from jaxllm.models.declarations import Declaration
+from jaxllm.weights.formats import Formats, Stack
 from jaxllm.weights.slicing import slot_count, slot_layout
 
-Params = dict[str, Any]  # by dotted path in the model: a stack of vectors, or a Matrix
+Params = dict[str, Any]  # by dotted path in the model: a stack of vectors, a Matrix or a Mixed
 
 
 def on_mesh(mesh: Mesh, local: tuple[int, ...], dtype: Any, *axes: Axis, rules: Rules = RULES) -> jax.ShapeDtypeStruct:
@@ -27,22 +26,24 @@ def on_mesh(mesh: Mesh, local: tuple[int, ...], dtype: Any, *axes: Axis, rules: 
     return jax.ShapeDtypeStruct((*shape, *local[len(axes) :]), dtype, sharding=sharding)
 
 
-def abstract_params(
-    declarations: Mapping[str, Declaration],
-    formats: Mapping[str, Format],
-    plan: ShardPlan,
-    kernels: Kernels,
-    mesh: Mesh,
-) -> Params:
-    params: Params = {}
-    for path, declaration in declarations.items():
-        slots, layout = slot_count(declaration, plan), slot_layout(declaration, plan, formats[path])
-        if declaration.columns is None:
-            params[path] = on_mesh(mesh, (slots, layout.rows), layout.format.dtype, *declaration.axes, rules=plan.rules)
-        else:
-            parts = [
-                on_mesh(mesh, (slots, *p.shape), p.dtype, *declaration.axes, rules=plan.rules)
-                for p in kernels.packed(layout)
-            ]
-            params[path] = Matrix(tuple(parts), layout)  # type: ignore[arg-type]
-    return params
+def abstract_params(formats: Formats, plan: ShardPlan, kernels: Kernels, mesh: Mesh) -> Params:
+    return {
+        path: parameter(stacks, [abstract_stack(stack, plan, kernels, mesh) for stack in stacks])
+        for path, stacks in formats.items()
+    }
+
+
+def parameter(stacks: Sequence[Stack], values: Sequence[Any]) -> Any:
+    return values[0] if len(stacks) == 1 else Mixed(tuple(values), tuple(each.declaration.layers for each in stacks))
+
+
+def abstract_stack(stack: Stack, plan: ShardPlan, kernels: Kernels, mesh: Mesh) -> Any:
+    declaration = stack.declaration
+    slots, layout = slot_count(declaration, plan), slot_layout(declaration, plan, stack.format)
+
+    def stacked(shape: tuple[int, ...], dtype: Any) -> Any:
+        return on_mesh(mesh, (slots, *shape), dtype, *declaration.axes, rules=plan.rules)
+
+    if declaration.columns is None:
+        return stacked((layout.rows,), layout.format.dtype)
+    return Matrix(tuple(stacked(part.shape, part.dtype) for part in kernels.packed(layout)), layout)

@@ -19,6 +19,7 @@ class TensorInfo:
     file: str  # for messages
     imported: str | None = None  # another tool's quantized type, such as Q6_K, which `format` then stands in for
     widened: bool = False  # our kernels lack that type, and `format` is a larger one that holds it closely
+    calibrated: bool = False  # by `convert`
 
 
 @dataclass(frozen=True)

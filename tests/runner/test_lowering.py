@@ -71,11 +71,11 @@ def step(request, tmp_path_factory):
     config, shape = config_of(settings), parse_mesh(mesh_name)
     mesh = AbstractMesh((shape.stages, shape.tensor), AXES, abstract_device=AbstractDevice(kind, None, platform))
     model, plan = build_model(config), plan_model(config, shape, planned["stage_layers"])
-    kernels, stored = select_kernels(kernel_name, platform, None, 1), "bfloat16" if dtype == "auto" else dtype
-    declared = model.declarations()
-    stored = {path: [FORMATS["mxfp4" if each.experts and each.columns else stored]] for path, each in declared.items()}
-    formats = plan_formats(declared, stored, Options(quantize=quantize))
-    params = abstract_params(declared, formats, plan, kernels, mesh)
+    kernels, plain = select_kernels(kernel_name, platform, None, 1), "bfloat16" if dtype == "auto" else dtype
+    formats = plan_formats(
+        model, lambda name: FORMATS["mxfp4" if name.endswith("_proj") else plain], Options(quantize=quantize)
+    )
+    params = abstract_params(formats, plan, kernels, mesh)
     layout = choose_layout(config, plan.layers)
     network = Network(model, plan, kernels, XlaLinks(mesh), mesh, platform, exact=dtype == "float32", layout=layout)
     limits = Limits(PAGES, 8192, 256, PREFILL, shape.stages, layout=layout)

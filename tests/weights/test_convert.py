@@ -172,7 +172,7 @@ def test_a_wrong_shape_is_refused_before_anything_is_written(original, tmp_path)
         (f"weights/{DOWN}/c.0.1", lambda data: bytes([data[0] ^ 1]) + data[1:], f"{DOWN} is truncated or damaged"),
         (f"weights/{DOWN}/c.0.1", lambda data: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("tokenizer.json", None, r"tokenizer\.json is missing"),
-        ("jaxllm.json", lambda data: data.replace(b'version": 1', b'version": 3'), "format version 3.*upgrade"),
+        ("jaxllm.json", lambda data: data.replace(b'version": 1', b'version": 4'), "format version 4.*upgrade"),
         ("jaxllm.json", lambda data: data.replace(b"bfloat16", b"int3"), r"jaxllm\.json is damaged"),
         ("jaxllm.json", lambda data: data[:-1], r"jaxllm\.json is not valid JSON"),
     ],

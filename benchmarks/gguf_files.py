@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from tokenizers import Tokenizer
 
 from benchmarks.llamacpp import quantize_file
 from benchmarks.models import MODELS, model_folder
@@ -18,7 +19,7 @@ from jaxllm.weights.source import Slice
 
 
 def gguf_file(model: str, kind: str) -> Path:
-    """The model as F16, Q8_0 or Q4_0, made on first use. It has no tokenizer: the benchmarks send ids."""
+    """The model as F16, or as one of llama.cpp's quantized kinds, made on first use."""
     path = CACHE / f"{model}-{kind}.gguf"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -36,6 +37,7 @@ def _write(folder: Path, path: Path) -> None:
     config = read_config(source.file)
     writer = gguf.GGUFWriter(path, config.model_type)
     _describe(writer, config)
+    _add_tokenizer(writer, folder, config)
     architecture = gguf.MODEL_ARCH.GRANITE_MOE if config.mixture else gguf.MODEL_ARCH.LLAMA
     renamed = gguf.TensorNameMap(architecture, config.num_hidden_layers)
     # Within a head, transformers rotates row i with row i + head_dim / 2, and llama.cpp rotates neighbours.
@@ -81,11 +83,22 @@ def _describe(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
         writer.add_embedding_scale(config.embedding_multiplier)
         writer.add_residual_scale(config.residual_multiplier)
         writer.add_logit_scale(config.logits_scaling)
-    writer.add_tokenizer_model("none")
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: ModelConfig) -> None:
+    if not (folder / "tokenizer.json").exists():
+        return writer.add_tokenizer_model("none")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    added, kinds = tokenizer.get_added_tokens_decoder(), gguf.TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("refact" if config.mixture else "smollm")
+    writer.add_token_list([tokenizer.id_to_token(id) for id in range(config.vocab_size)])
+    writer.add_token_types([kinds.CONTROL if id in added else kinds.NORMAL for id in range(config.vocab_size)])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("kind", choices=("F16", "Q8_0", "Q4_0"))
+    parser.add_argument("kind", help="such as F16, Q8_0, Q4_0 or Q4_K_M")
     print(gguf_file(**vars(parser.parse_args())))

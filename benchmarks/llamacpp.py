@@ -37,6 +37,11 @@ class Model:
             raise RuntimeError(f"llama.cpp could not load {path}; delete it to have it made again")
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.handle))
 
+    def tokenize(self, text: str) -> list[int]:
+        data, vocab = text.encode(), api.llama_model_get_vocab(self.handle)
+        ids = (api.llama_token * (len(data) + 2))()
+        return ids[: api.llama_tokenize(vocab, data, len(data), ids, len(ids), True, True)]
+
     def close(self) -> None:
         api.llama_model_free(self.handle)
 

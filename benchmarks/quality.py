@@ -18,15 +18,13 @@ from jaxllm.base.host import usable_cores
 PASSAGE_TOKENS = 512
 
 
-def passages(llm: jaxllm.LLM) -> list[list[int]]:
+def texts() -> list[str]:
     """Two of prose and two of code."""
-    texts = [
-        topics["objects"],
-        topics["execmodel"],
-        inspect.getsource(argparse.HelpFormatter),
-        inspect.getsource(shlex),
-    ]
-    ids = [llm.tokenize(text)[:PASSAGE_TOKENS] for text in texts]
+    return [topics["objects"], topics["execmodel"], *map(inspect.getsource, (argparse.HelpFormatter, shlex))]
+
+
+def passages(llm: jaxllm.LLM) -> list[list[int]]:
+    ids = [llm.tokenize(text)[:PASSAGE_TOKENS] for text in texts()]
     assert all(len(passage) == PASSAGE_TOKENS for passage in ids)
     return ids
 
@@ -38,7 +36,7 @@ def reference(model: str) -> tuple[list[list[int]], np.ndarray]:
     if not path.exists():
         with jaxllm.LLM(model_folder(model), dtype="float32", kv_cache_tokens=2 * PASSAGE_TOKENS) as llm:
             ids = passages(llm)
-            logprobs = np.stack([_log_softmax(llm.logits(passage)) for passage in ids])
+            logprobs = np.stack([log_softmax(llm.logits(passage)) for passage in ids])
         CACHE.mkdir(parents=True, exist_ok=True)
         with path.with_suffix(".partial").open("wb") as file:
             np.savez(file, ids=ids, logprobs=logprobs)
@@ -54,10 +52,10 @@ def mean_kl(model: str, logits: Callable[[list[int]], np.ndarray]) -> float:
 
 
 def divergence(logprobs: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    return (np.exp(logprobs) * (logprobs - _log_softmax(logits))).sum(axis=1, dtype=np.float64)
+    return (np.exp(logprobs) * (logprobs - log_softmax(logits))).sum(axis=1, dtype=np.float64)
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
+def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(axis=1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 

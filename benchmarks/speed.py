@@ -51,11 +51,11 @@ def compare_speed(model: str, format: str, works: Sequence[str], pairs: int) -> 
     for name in works:
         work = WORKS[name]
         with load(model, format, prefix_cache=bool(work.context), kv_cache_tokens=4096 + work.prompt) as llm:
-            yield name, *_compare(llm, peer, work, pairs)
+            yield name, *compare_work(llm, peer, work, pairs)
     peer.close()
 
 
-def _compare(llm: jaxllm.LLM, peer: llamacpp.Model, work: Work, pairs: int) -> tuple[Ratio, str]:
+def compare_work(llm: jaxllm.LLM, peer: llamacpp.Model, work: Work, pairs: int) -> tuple[Ratio, str]:
     length = work.context + work.prompt
     prompts = np.random.default_rng(0).integers(3, peer.vocab_size, size=(work.streams, length)).tolist()
 

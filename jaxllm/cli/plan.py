@@ -57,7 +57,7 @@ def command(
     as_json: bool,
     **values: Any,
 ) -> None:
-    """Show what each mesh would hold and send, and recommend one. Only the model's config is read."""
+    """Show what each mesh would hold and send, and recommend one. No weight is read."""
     options = model_options(values, positional)
     asked = parse_mesh(options.mesh) if options.mesh else None
     sizes = _sizes(memory, count, asked.size if asked else 1)
@@ -100,6 +100,8 @@ def command(
         held = options.quantize or float_format(config, options).name
         if held == "bfloat16" and not config.dtype:
             held = "16-bit weights assumed: its config names no dtype"
+        if not options.quantize and options.dtype != "float32" and config.stored_formats:
+            held = "held as " + " and ".join(sorted({format for _, format in config.stored_formats}))
         click.echo(f"Model:   {public_name(options.model)} ({config.num_hidden_layers} layers, {held})")
         if mixture := config.mixture:
             kept = f", held as {mixture.format}" if mixture.format and held != "float32" else ""

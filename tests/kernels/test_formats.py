@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import FLOAT32, FORMATS, INT4, INT8, QUANTIZED
+from jaxllm.kernels.formats import FLOAT32, FORMATS, INT4, INT4_OFFSET, INT4_SYMMETRIC, INT8, QUANTIZED
 from jaxllm.kernels.native import library
+from jaxllm.weights.levels import Levels
 
 formats = pytest.mark.parametrize("format", QUANTIZED, ids=str)
 
@@ -19,6 +20,17 @@ def test_the_block_layouts_are_frozen():
     int4 = np.uint8([0x02, 0xC0, 0xF0, *[0x77] * 15])  # scale -2 * (1 + 2 / 1024), zero point 7
     scale = -2.00390625
     assert INT4.decode(int4[None, None], 18).tolist() == [[-7 * scale, *[0] * 15, 8 * scale, 0]]
+    symmetric = np.uint8([0x00, 0x38, 0xF0, *[0x88] * 15])
+    assert INT4_SYMMETRIC.decode(symmetric[None, None], 18).tolist() == [[-4, *[0] * 15, 3.5, 0]]
+    offset = np.uint8([0x00, 0x38, 0x00, 0x41, 0xF0, *[0x33] * 15])  # zero point 2.5
+    assert INT4_OFFSET.decode(offset[None, None], 18).tolist() == [[-1.25, *[0.25] * 15, 6.25, 0.25]]
+
+
+@pytest.mark.parametrize("scale", [0, 1e-9, 2e-6, 0.01, -0.3])
+def test_a_group_keeps_its_values_however_small_its_scale_is_beside_its_offset(scale):
+    codes = np.arange(32, dtype=np.uint8).reshape(1, 1, 32) % 16
+    levels = Levels(codes, np.float32([[scale]]), np.float32([[0.7]]))
+    np.testing.assert_allclose(INT4_OFFSET.decode(levels.blocks(INT4_OFFSET)), levels.values(), rtol=1e-3)
 
 
 @pytest.mark.parametrize(("format", "top", "gain"), [(INT8, 127, 0.9), (INT4, 8, 0.7)])

@@ -42,10 +42,8 @@ def write_mixed(folder, config):
     tensors = load_file(twin / "model.safetensors")
     for name, tensor in SavedTensors(read_config(source.file), source).declared.items():
         if tensor.role:
-            values, format = tensors[tensor.saved_name], format_of(name)
-            values[...] = format.decode(format.encode(values.reshape(tensor.shape)), tensor.shape[1]).reshape(
-                values.shape
-            )
+            values, format = tensors[tensor.saved_name].reshape(tensor.shape), format_of(name)
+            values[...] = format.decode(format.encode(values), tensor.shape[1])
     save_file(tensors, twin / "model.safetensors", {"format": "pt"})
     return folder / "mixed", twin
 

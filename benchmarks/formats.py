@@ -22,7 +22,7 @@ COLUMNS = (
     "Tokens/s",
     "Peer",
     "Its MB",
-    "Speed over the peer's",
+    "Ratio of speeds",
     "Its KL",
     "KL between",
     "Same ids",

@@ -50,10 +50,11 @@ class Tokenizer:
         return max(map(len, self._backend.get_vocab()), default=1)
 
     def difference(self, other: "Tokenizer") -> str | None:
-        """The first id that it spells unlike `other`. A special token may have another name, as spare ones often do."""
+        """The first id that it spells unlike `other`. Special tokens may differ, as spare ones often do."""
         own, theirs = ({id: piece for piece, id in each._backend.get_vocab().items()} for each in (self, other))
-        for id in sorted((own.keys() | theirs.keys()) - (self.special_ids & other.special_ids)):
-            if own.get(id) != theirs.get(id):
+        for id in sorted((own.keys() - self.special_ids) | (theirs.keys() - other.special_ids)):
+            # A GGUF file writes some tokens with a space where the original has a mark for one.
+            if own.get(id) != theirs.get(id) and self.token_bytes(id) != other.token_bytes(id):
                 found, wanted = (repr(pieces[id]) if id in pieces else "absent" for pieces in (own, theirs))
                 return f"its token {id} is {found}, not {wanted}"
         return None

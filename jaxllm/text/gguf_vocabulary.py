@@ -15,7 +15,7 @@ from jaxllm.text.tokenizer_files import SPACE
 
 log = logging.getLogger(__name__)
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # in tokenizer.ggml.token_type
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # in tokenizer.ggml.token_type
 
 _TEMPLATES = {
     "tokenizer.chat_template": "chat_template.jinja",
@@ -24,9 +24,10 @@ _TEMPLATES = {
 # A file names one end token, or a few, so the others are known by their spelling.
 _ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>"),
-    *("<end_of_utterance>", "</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<end_of_utterance>", "</s>", "<eos>", "<EOT>", "[EOT]", "[EOS]", "<｜end▁of▁sentence｜>"),
     *(harmony.END, harmony.RETURN, harmony.CALL),
-    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    *("<|fim_repo|>", "<fim-repo>", "<REPO>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
@@ -54,10 +55,13 @@ def tokenizer_files(metadata: Mapping[str, Any], where: str) -> dict[str, bytes]
         raise vocabulary.damaged("a token or a chat template is not UTF-8") from None
 
 
-def end_tokens(metadata: Mapping[str, Any], where: str = "the GGUF file") -> list[int]:
-    """The ids that end generation, with EOS first."""
-    vocabulary = _Vocabulary(metadata, where)
-    return vocabulary.ends if vocabulary.model and "tokenizer.ggml.tokens" in metadata else []
+def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
+    """The ids that end generation, with EOS first. Damage is no error here, since --tokenizer may replace the rest."""
+    try:
+        return _Vocabulary(metadata, "").ends
+    except InvalidArgument:
+        eos = metadata.get("tokenizer.ggml.eos_token_id")
+        return [eos] if type(eos) is int and 0 <= eos < 2**31 else []
 
 
 class _Vocabulary:
@@ -106,12 +110,8 @@ class _Vocabulary:
 
     @cached_property
     def ids(self) -> dict[str, int]:
-        """Without the tokens that only pad the list to the embedding's length. Like the original's, it lacks those."""
-        kept = [
-            (token, id)
-            for id, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True))
-            if token and not (kind in (UNUSED, USER_DEFINED) and token == f"[PAD{id}]")
-        ]
+        """Without the tokens that the converter made up to fill the embedding's spare rows."""
+        kept = [(token, id) for id, token in enumerate(self.tokens) if token and token != f"[PAD{id}]"]
         ids = dict(kept)
         if not ids:
             raise self.damaged("tokenizer.ggml.tokens is empty")
@@ -136,7 +136,8 @@ class _Vocabulary:
     def ends(self) -> list[int]:
         named = [id for id in map(self.role, _END_ROLES) if id is not None]
         spelled = {token: self.ids[token] for token in _ENDS if token in self.ids}
-        if "</s>" in spelled and self.types[spelled["</s>"]] != CONTROL:  # in Gemma and Qwen, it is HTML's tag
+        # Outside its place in SentencePiece, this may be HTML's tag, as in Gemma and Qwen.
+        if (tag := spelled.get("</s>", 2)) != 2 and self.types[tag] != CONTROL:
             del spelled["</s>"]
         parts_messages = self.ids[harmony.END] if self.is_harmony else None
         return [id for id in dict.fromkeys([*named, *spelled.values()]) if id != parts_messages]

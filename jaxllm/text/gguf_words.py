@@ -7,8 +7,10 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS, _NUMBER = r"\p{N}", r"\p{N}{1,3}", r"\p{N}+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
-_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
-_CASED = r"\s?[\p{Lu}\p{Ll}\p{Lt}]+"
+_CJK = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
+# DeepSeek lists the letters that have a case, less Armenian's small ones, Georgian's, and some rare ones.
+_UNLISTED = "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab68\U0001d400-\U0001df2a"
+_CASED = r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^" + _UNLISTED + "]]+"
 
 
 def _gpt4(digits: str) -> str:
@@ -46,7 +48,7 @@ _BY_NAMES = {
         (
             r"[\r\n]",
             _CASED,
-            "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+            "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
             r"\s+\z",
             _CJK,
             _NUMBER,

@@ -14,10 +14,10 @@ FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 def named_dtype(name: str) -> np.dtype:
-    if name == "bfloat16":
+    if name.startswith(("bfloat16", "float8")):
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
 
 

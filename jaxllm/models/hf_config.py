@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.quantization import read_quantization
 from jaxllm.models.registry import ARCHITECTURES, MULTIMODAL, architecture
 from jaxllm.models.settings import require
 
@@ -28,7 +29,6 @@ _FIXED: dict[str, object] = {
     "rope_interleaved": False,
     "use_mrope": False,
 }
-_QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 
 
 def read_config(file: Callable[[str], Path | None]) -> ModelConfig:
@@ -41,7 +41,7 @@ def read_config(file: Callable[[str], Path | None]) -> ModelConfig:
     if model_type in MULTIMODAL:
         config, model_type = _text_model(config, MULTIMODAL[model_type]), MULTIMODAL[model_type]
     decoder = architecture(model_type)
-    _refuse_quantized(config, file, decoder.quantized_with)
+    read_quantization(file, decoder.quantized_with)  # to refuse a scheme before any weight is downloaded
     for key, value in _FIXED.items():
         require(config, key, value)
     if "AutoModelForCausalLM" in config.section("auto_map").values:
@@ -83,23 +83,8 @@ def _text_model(config: Settings, model_type: str) -> Settings:
         raise config.wrong("text_config", f"the text model's settings, or set model_type to {model_type}")
     text = config.section("text_config").changed(final_logit_softcapping=None)  # transformers' whole model has no cap
     require(text, "model_type", model_type)
-    shared = ("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "auto_map", *_QUANTIZATION)
+    shared = ("dtype", "torch_dtype", "eos_token_id", "tie_word_embeddings", "auto_map")
     return text.changed(**{key: config.values[key] for key in shared if config.has(key)})
-
-
-def _refuse_quantized(config: Settings, file: Callable[[str], Path | None], allowed: str | None) -> None:
-    way_out = "use the original, unquantized model with --quantize int8 or int4"
-    for key in _QUANTIZATION:
-        if scheme := config.values.get(key):
-            method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-            if allowed and (key, method) == ("quantization_config", allowed):
-                continue
-            name = str(method).upper() if method else "another tool"
-            raise config.error(f"{key} says that the weights were quantized with {name:.40}; {way_out}")
-    # Early GPTQ and AWQ models say so only in a file of their own.
-    for filename, name in (("quantize_config.json", "GPTQ"), ("quant_config.json", "AWQ")):
-        if path := file(filename):
-            raise InvalidArgument(f"{path} says that the weights were quantized with {name}; {way_out}")
 
 
 def _end_tokens(*files: Settings) -> tuple[int, ...]:

@@ -14,9 +14,14 @@ from jaxllm.kernels.formats import FLOATS, Format
 from jaxllm.weights.folder import LFS_POINTER, Folder
 
 FLOAT_FORMATS = {format.name: format for format in FLOATS}
-BYTES = Format("uint8", 1)  # only as the parts of an MXFP4 matrix
-READABLE = FLOAT_FORMATS | {BYTES.name: BYTES}
-SAFETENSORS_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U8": "uint8"}
+BYTES = Format("uint8", 1)
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+SAFETENSORS_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# The rest are only for the parts of a quantized matrix.
+SAFETENSORS_FORMATS |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
+SAFETENSORS_FORMATS |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_BYTES_EACH = {"int32": 4, "int64": 8}
+READABLE = {name: Format(name, _BYTES_EACH.get(name, 1)) for name in SAFETENSORS_FORMATS.values()} | FLOAT_FORMATS
 MAX_HEADER = 100_000_000  # the format's own limit
 AGAIN = "delete it and download it again"
 

@@ -1,5 +1,6 @@
 """The weights of a model as transformers saves them: one file or an indexed set, safetensors or PyTorch."""
 
+import fnmatch
 import logging
 import math
 import threading
@@ -15,6 +16,7 @@ import numpy as np
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings, read_json
 from jaxllm.kernels.formats import Format
+from jaxllm.models.quantization import ORIGINAL, OWN_FILES
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.headers import (
     BYTES,
@@ -38,7 +40,6 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 BAND_BYTES = 1 << 20  # a column slice is cut from this many bytes of whole rows at a time
-ORIGINAL = "use the original model with --quantize int4 or int8"
 
 
 class Pretrained:
@@ -58,6 +59,9 @@ class Pretrained:
     def names(self) -> Collection[str]:
         return self._files.keys()
 
+    def has_weights(self) -> bool:
+        return find_weights(self.folder) is not None
+
     def names_file(self) -> str:
         return self.folder.describe(self._first)
 
@@ -72,6 +76,14 @@ class Pretrained:
         return self.folder.holds(file, _span(entry, range(math.prod(entry.flat_shape[:1]))))
 
     def info(self, name: str) -> TensorInfo:
+        """Of a tensor that stands alone, or is part of an MXFP4 matrix."""
+        info = self.stored(name)
+        if info.format.name not in FLOAT_FORMATS and not (info.format == BYTES and name.endswith(MXFP4_PARTS)):
+            raise _wrong_type(info.file, name, info.format.name)
+        return info
+
+    def stored(self, name: str) -> TensorInfo:
+        """Also of the integers and 8-bit floats that quantizers write."""
         file, entry = self._entry(name)
         return TensorInfo(entry.shape, READABLE[entry.format], self.folder.describe(file))
 
@@ -123,10 +135,8 @@ class Pretrained:
         entry = self._header(file).get(name)
         if entry is None:
             raise InvalidArgument(f"{where} lacks {name}, which the index places there; download the model again")
-        if entry.format not in FLOAT_FORMATS and not (entry.format == BYTES.name and name.endswith(MXFP4_PARTS)):
-            raise InvalidArgument(
-                f"{where} holds {name} as {entry.format}, not one of {', '.join(FLOAT_FORMATS)}; {ORIGINAL}"
-            )
+        if entry.format not in READABLE:
+            raise _wrong_type(where, name, entry.format)
         return file, entry
 
     def _header(self, file: str) -> dict[str, Entry]:
@@ -140,7 +150,7 @@ class Pretrained:
     @cached_property
     def _first(self) -> str:
         """The file of weights, or their index."""
-        first = next((file for file in WEIGHT_FILES if self.folder.size(file) is not None), None)
+        first = find_weights(self.folder)
         config = Settings.read(self.folder.file("config.json"))
         if config.has("transformers_weights") and config.values["transformers_weights"] != first:
             raise config.error(
@@ -155,11 +165,7 @@ class Pretrained:
     def _files(self) -> dict[str, str]:
         """The file of each tensor."""
         first = self._first
-        files = self._index(first) if first.endswith(".json") else dict.fromkeys(self._header(first), first)
-        for name, file in files.items():
-            if name.endswith((".qweight", ".qzeros")):
-                raise InvalidArgument(f"{self.folder.describe(file)} holds GPTQ or AWQ weights ({name}); {ORIGINAL}")
-        return files
+        return self._index(first) if first.endswith(".json") else dict.fromkeys(self._header(first), first)
 
     def _index(self, file: str) -> dict[str, str]:
         self.folder.file(file)
@@ -182,6 +188,32 @@ class Pretrained:
         error = self.folder.missing(WEIGHT_FILES[0])
         found = f"; found {', '.join(others[:3])}" if others else ""
         return type(error)(f"{error} (looked for {', '.join(WEIGHT_FILES)}{found})")
+
+
+def find_weights(folder: Folder) -> str | None:
+    """The file of weights, or their index. Early GPTQ and AWQ models give it a name of their own."""
+    if usual := next((file for file in WEIGHT_FILES if folder.size(file) is not None), None):
+        return usual
+    if not (own := next(filter(None, map(folder.file, OWN_FILES)), None)):
+        return None
+    base = Settings.read(own).text("model_file_base_name", "")
+    for file in (base + end for end in (".safetensors.index.json", ".safetensors", ".bin.index.json", ".bin")):
+        if is_inside(base) and folder.size(file) is not None:
+            return file
+    for pattern in ("*.safetensors.index.json", "*.safetensors", "gptq_model-*.bin"):
+        found = fnmatch.filter([file for file in folder.listing() if "/" not in file and file[0] != "."], pattern)
+        if len(found) > 1:
+            raise InvalidArgument(
+                f"{folder.name} has several files of weights ({', '.join(found[:3])}); "
+                f"set model_file_base_name in {own.name} to the name of one, without its ending"
+            )
+        if found:
+            return found[0]
+    return None
+
+
+def _wrong_type(where: str, name: str, type: str) -> InvalidArgument:
+    return InvalidArgument(f"{where} holds {name} as {type}, not one of {', '.join(FLOAT_FORMATS)}; {ORIGINAL}")
 
 
 def _span(entry: Entry, rows: range) -> range:

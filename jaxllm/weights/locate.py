@@ -9,6 +9,7 @@ from jaxllm.base.options import public_name
 from jaxllm.weights.checkpoint import MANIFEST, UNFINISHED, Checkpoint
 from jaxllm.weights.folder import Folder
 from jaxllm.weights.headers import gguf_error
+from jaxllm.weights.packed.source import PackedSource
 from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Source
 
@@ -28,7 +29,7 @@ def source_in(folder: Folder) -> Source:
     for file in folder.listing():
         if file.lower().endswith(".gguf") and folder.size("config.json") is None:
             raise gguf_error(folder.describe(file))
-    return Pretrained(folder)
+    return PackedSource(Pretrained(folder))
 
 
 def open_folder(model: str | os.PathLike, revision: str | None = None) -> Folder:

@@ -22,7 +22,7 @@ FAMILIES |= {"bloom": tiny.BLOOM, "opt": tiny.OPT, "gpt2": tiny.GPT2, **CONFIGS}
 SHARED = {
     "is_causal": False,
     "attention_chunk_size": 4,
-    "quantization_config": {"quant_method": "fp8"},
+    "quantization_config": {"quant_method": "bitsandbytes"},
     "configuration_files": ["config.4.0.0.json"],
     "partial_rotary_factor": 0.5,
 }

@@ -159,8 +159,7 @@ def test_end_tokens(read):
         (LLAMA | {"model_type": "mixtral", "quantization_config": {"quant_method": "mxfp4"}}, "MXFP4"),
         (LLAMA | {"model_type": "mamba"}, "mamba is not supported.*llama"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "Classification.*not supported"),
-        (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "GPTQ.*--quantize"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        (LLAMA | {"quantization_config": {"quant_method": "bitsandbytes"}}, "BITSANDBYTES.*--quantize"),
         (LLAMA | {"quantization": {"bits": 4}}, "another tool"),
         (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "llama3 or yarn.*dynamic"),
         (LLAMA | {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
@@ -193,8 +192,8 @@ def test_refusals_name_the_file(read, config, message):
 
 
 def test_early_gptq_folder(read):
-    with pytest.raises(InvalidArgument, match=r"quantize_config\.json.*GPTQ"):
-        read(LLAMA, quantize_config={"bits": 4})
+    with pytest.raises(InvalidArgument, match=r"quantize_config\.json.*marlin"):
+        read(LLAMA, quantize_config={"bits": 4, "is_marlin_format": True})
 
 
 def test_no_config():

@@ -80,7 +80,7 @@ def test_a_column_slice_holds_neither_the_tensor_nor_the_file(tmp_path):
         (lambda data: data.replace(b"{", b"[", 1), "damaged"),
         (lambda data: data.replace(b"[200,70]", b"[200,71]", 1), r"damaged.*shape \[200, 71\]"),
         (lambda data: data.replace(b"[56000,112000]", b"[55000,111000]"), "damaged"),
-        (lambda data: data.replace(b'"F32"', b'"I32"', 1), "as I32, not one of float32"),
+        (lambda data: data.replace(b'"F32"', b'"I32"', 1), "as int32, not one of float32"),
         (lambda data: data.replace(b"layers.0.weight", b"layers0.qweight"), "GPTQ or AWQ.*--quantize"),
     ],
 )

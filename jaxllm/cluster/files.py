@@ -13,22 +13,25 @@ from jaxllm.base.jsonfile import read_json
 from jaxllm.base.options import public_name
 from jaxllm.cluster.messages import Failed, Read, Result, SharedFolder, check_piece
 from jaxllm.mesh.net.channel import Channel
+from jaxllm.models.quantization import OWN_FILES
 from jaxllm.weights.checkpoint import MANIFEST, WEIGHTS
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.locate import open_folder
 from jaxllm.weights.mirror import Interrupted, Mirror
-from jaxllm.weights.pretrained import WEIGHT_FILES
+from jaxllm.weights.pretrained import WEIGHT_FILES, find_weights
 
 PIECE_BYTES = 1 << 20
-_NAMES = ("config.json", "generation_config.json", MANIFEST, *WEIGHT_FILES)
+_NAMES = ("config.json", "generation_config.json", MANIFEST, *OWN_FILES, *WEIGHT_FILES)
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def share(name: str) -> SharedFolder:
     """The files of a local model that a runner reads. Whatever else lies there stays private."""
     root, files = _root(name), list(_NAMES)
-    for index in WEIGHT_FILES:
-        if index.endswith(".json") and (root / index).is_file():
+    with suppress(JaxllmError):
+        files += filter(None, [find_weights(Folder(name, root))])
+    for index in dict.fromkeys(files):
+        if index.endswith(".index.json") and (root / index).is_file():
             with suppress(JaxllmError, LookupError, AttributeError):  # the loader says what is wrong with it
                 files += filter(is_inside, read_json(root / index)["weight_map"].values())
     if (root / MANIFEST).is_file():
@@ -89,6 +92,9 @@ class _LeaderFolder(Mirror):
         cache = Path(constants.HF_ASSETS_CACHE, "jaxllm", version).absolute()
         super().__init__(shared.name, cache / "files", cache / "parts")
         self._option, self._files, self._connect = option, shared.files, connect
+
+    def listing(self) -> list[str]:
+        return sorted(self._files)
 
     def remote_size(self, file: str) -> int | None:
         return self._files[file][0] if file in self._files else None

@@ -15,6 +15,7 @@ from jaxllm.weights.locate import open_source, source_in
 from jaxllm.weights.source import Slice
 from tests.weights.conftest import server  # noqa: F401
 from tests.weights.file_server import COMMIT, REPO
+from tests.weights.packed.samples import in_early_form
 
 CHECKPOINT = Path(__file__).parents[1] / "weights" / "version-1" / "bfloat16"
 PART = Slice("model.embed_tokens.weight", range(3, 9))
@@ -47,6 +48,14 @@ def test_a_slice_is_fetched_once(leader, tiny_llama, converted):
         values = source_in(open_shared("model", shared, call)).read(PART)
         np.testing.assert_array_equal(values, open_source(folder).read(PART))
         assert bool(reads) != again
+
+
+def test_an_early_gptq_models_settings_and_oddly_named_weights_are_served(leader, tmp_path):
+    folder = in_early_form("gptq-4", tmp_path, "quantize_config.json", "model-4bit.act-order.safetensors")
+    shared, call, _ = leader(folder)
+    part = Slice("model.layers.1.mlp.up_proj.weight", range(3, 9))
+    values = source_in(open_shared("model", shared, call)).read(part)
+    np.testing.assert_array_equal(values, open_source(folder).read(part))
 
 
 def test_only_the_models_own_bytes_are_served(leader, tiny_llama, tmp_path):

@@ -37,6 +37,7 @@ def kernel_cases(small: bool) -> Iterator[LinearCase | AttentionCase]:
         yield from (GroupedCase(FORMATS[format], dtype, tokens) for format in (dtype, "mxfp4") for tokens in (16, 64))
         yield from (AttentionCase(32, 8, 128, dtype, tokens) for tokens in (16, 64, 272))
         yield AttentionCase(64, 8, 64, dtype, 16, cap=2.0, sinks=True)
+        yield from (AttentionCase(32, 8, 128, dtype, tokens, kv_format="int8") for tokens in (16, 272))
     yield AttentionCase(32, 8, 128, "bfloat16", 2048, cudnn=True)
 
 

@@ -78,6 +78,12 @@ class Options:
     kv_cache_tokens: int | None = option(
         None, "Size of the KV pool. A server sizes it from free memory; a script gets a modest one.", integer(2), int
     )
+    kv_dtype: str | None = option(
+        None,
+        "Hold the KV cache as int8, which nearly doubles the tokens that fit, or as bfloat16 or float32. By default "
+        "it is float16 on CPUs, bfloat16 on accelerators, and float32 if dtype is.",
+        one_of("int8", "bfloat16", "float32"),
+    )
     prefix_cache: bool = option(True, "Reuse the KV pages of prompts that start alike.", boolean, bool)
     max_running: int | None = option(
         None, "Most requests that run at once: by default 64 on CPUs, 256 on accelerators.", integer(1, 4096), int

@@ -102,9 +102,9 @@ class Kernels(Protocol):
         """[tokens, 2 * width] -> [tokens, width]: SiLU of the first half, times the second."""
 
     def cache(
-        self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, exact: bool
+        self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, format: str
     ) -> jax.ShapeDtypeStruct:
-        """The KV pool, [layers, pages, kv_heads, ...]: float32 if `exact`, else 16 bits a value.
+        """The KV pool, [layers, pages, kv_heads, ...], in one of the formats of kv.py. Its dtype tells which.
 
         It starts as zeros. A reused page holds stale values, possibly NaN, past its sequence's end.
         """

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxllm.kernels import kv
 from jaxllm.kernels.blocks import GROUP, zero_point
 from jaxllm.kernels.formats import INT4, INT4_OFFSET, INT8, MXFP4, Format, Layout
 from jaxllm.kernels.groups import Product, by_group
@@ -73,11 +74,11 @@ class XlaKernels:
         return jax.nn.silu(gate) * up
 
     def cache(
-        self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, exact: bool
+        self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, format: str
     ) -> jax.ShapeDtypeStruct:
-        dtype = self._held("float32" if exact else "bfloat16")
+        dtype = kv.CPU_DTYPES[format] if self.platform == "cpu" else jnp.dtype(format)
         # A key and its value lie side by side: a TPU pads the last dimension to 128, which two heads of 64 fill.
-        return jax.ShapeDtypeStruct((layers, pages, kv_heads, page_size, 2 * head_dim), dtype)
+        return jax.ShapeDtypeStruct((layers, pages, kv_heads, page_size, kv.entry_size(format, head_dim)), dtype)
 
     def attention(
         self,
@@ -92,7 +93,9 @@ class XlaKernels:
     ) -> tuple[jax.Array, jax.Array]:
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        cache = _store(cache, layer, batch, jnp.concatenate([k, v], axis=2))
+        if kv.format_of(cache) == "int8":
+            q, k = kv.spread(q).astype(q.dtype), kv.spread(k)
+        cache = _store(cache, layer, batch, kv.encode(k, v, cache))
         return self.attend(q, cache, layer, batch, scoring), cache
 
     def attend(self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, scoring: Scoring) -> jax.Array:
@@ -189,10 +192,6 @@ def _values(parts: list[jax.Array], format: Format) -> jax.Array:
     return dequantize(words, codes, parts[1][:, None, None], format).reshape(rows, GROUP, groups)
 
 
-def cached_floats(values: jax.Array, dtype: Any) -> jax.Array:
-    return (lax.bitcast_convert_type(values, jnp.float16) if values.dtype == jnp.uint16 else values).astype(dtype)
-
-
 def rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:
     cos, sin = rotation[:, None, 0], rotation[:, None, 1]
     low, high, rest = jnp.split(x.astype(jnp.float32), [cos.shape[2], 2 * cos.shape[2]], axis=-1)
@@ -203,23 +202,14 @@ def capped(scores: jax.Array, cap: float) -> jax.Array:
     return cap * jnp.tanh(scores / cap) if cap else scores
 
 
-def _store(cache: jax.Array, layer: jax.Array, batch: Batch, kv: jax.Array) -> jax.Array:
-    """Write the live tokens of `kv`, [tokens, kv_heads, 2 * head_dim].
-
-    A head that is not finite, or too large for the cache, becomes a NaN key with a zero value. The token and all that
-    see it then turn NaN, which fails their request. The tokens before it stay right, since masking drops a key's
-    score, whereas a NaN value would survive a weight of 0. So a page always holds what its own prefix gives.
-    """
-    dtype = jnp.float16 if cache.dtype == jnp.uint16 else cache.dtype  # float16 keeps more bits than bfloat16 does
-    fits = (jnp.abs(kv).astype(jnp.float32) <= float(jnp.finfo(dtype).max)).all(axis=2, keepdims=True)
-    unfit = np.repeat(np.array([np.nan, 0], dtype), kv.shape[2] // 2)[None, None]
-    kv = lax.bitcast_convert_type(jnp.where(fits, kv.astype(dtype), unfit), cache.dtype)
-    tokens, page_size = jnp.arange(len(kv)), cache.shape[3]
+def _store(cache: jax.Array, layer: jax.Array, batch: Batch, entries: jax.Array) -> jax.Array:
+    """Write those of the live tokens."""
+    tokens, page_size = jnp.arange(len(entries)), cache.shape[3]
     sequences = jnp.searchsorted(batch.starts[1:], tokens, side="right", method="compare_all")
     pages = jnp.where(
         tokens < batch.starts[-1], batch.page_tables[sequences, batch.positions // page_size], cache.shape[1]
     )
-    return cache.at[slots(cache, layer, pages, batch.positions)].set(kv, mode="drop")
+    return cache.at[slots(cache, layer, pages, batch.positions)].set(entries, mode="drop")
 
 
 def slots(cache: jax.Array, layer: jax.Array, pages: jax.Array, positions: jax.Array) -> tuple[jax.Array, ...]:
@@ -258,8 +248,8 @@ def _attend(
     def fold(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         peak, total, out = state
         keys = index * block + jnp.arange(block)
-        kv = cache[layer, pages[:, index * block_pages + jnp.arange(block_pages)]]
-        k, v = jnp.split(cached_floats(kv, q.dtype).swapaxes(1, 2).reshape(len(q), kv_heads, block, -1), 2, axis=-1)
+        entries = cache[layer, pages[:, index * block_pages + jnp.arange(block_pages)]]
+        k, v = kv.decode(entries.swapaxes(1, 2).reshape(len(q), kv_heads, block, -1), q.dtype)
         distance = (positions[..., None] - keys)[:, :, None, None]
         seen = (distance >= 0) & ((window == 0) | (distance < window))
         v = jnp.where(seen.any(axis=(1, 2, 3))[:, None, :, None], v, 0)  # a stale NaN would survive a weight of 0

@@ -194,7 +194,7 @@ def roomier(
 
 
 def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str) -> list[Share]:
-    """Each device's share, stage by stage. Of `options`, dtype, quantize, kernels and sync_dtype count."""
+    """Each device's share, stage by stage. Of `options`, dtype, quantize, kernels, kv_dtype and sync_dtype count."""
     cost, last = Footprint(config, options, plan, platform == "cpu"), plan.shape.stages - 1
     layout, parts = choose_layout(config, plan.layers, bool(options.draft_model)), []
     for stage, layers in enumerate(plan.layers):
@@ -274,6 +274,8 @@ def _too_large(
         ways.append("quantize to " + ("int4" if options.quantize else "int8 or int4"))
     if tokens > PAGE_SIZE:
         ways.append("lower kv_cache_tokens and max_context")
+        if options.kv_dtype != "int8":
+            ways.append("set kv_dtype to int8")
     if options.stage_layers:
         ways.append("leave stage_layers out")
     return InvalidArgument(

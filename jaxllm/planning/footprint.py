@@ -7,6 +7,7 @@ from statistics import NormalDist
 
 from jaxllm.base.options import Options
 from jaxllm.kernels.formats import FORMATS, INT8, Format
+from jaxllm.kernels.kv import entry_bytes, kv_format
 from jaxllm.kernels.native.packing import packed_shape
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.config import ModelConfig
@@ -104,7 +105,8 @@ class Footprint:
 
     def kv(self) -> int:
         """For one token in one layer."""
-        return 2 * self.plan.splits["kv_heads"].width * (4 if self.options.dtype == "float32" else 2)
+        format, dim = kv_format(self.options.kv_dtype, self.options.dtype == "float32", self.cpu), self.config.head_dim
+        return self.plan.splits["kv_heads"].width // dim * entry_bytes(format, dim)
 
     def wire(self, width: int) -> int:
         """One token's activations, as they travel."""

@@ -73,9 +73,10 @@ def choose_limits(
         least = least if least <= room else kv_tokens_for(options, layout, stages, cpu, least)
         tokens = max(min(tokens, max(running * context, SCRIPT_TOKENS)), least)
     if tokens > room:
+        smaller = "" if options.kv_dtype == "int8" else "set kv_dtype to int8, "
         raise InvalidArgument(
             f"a KV cache of {tokens} tokens does not fit in the free memory, which holds {room}; "
-            "lower kv_cache_tokens and max_context, quantize the model, or use more devices"
+            f"lower kv_cache_tokens and max_context, {smaller}quantize the model, or use more devices"
         )
     longest = longest_context(options, layout, stages, cpu, tokens, context)
     if options.max_context and longest < context:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxllm.base.mesh_shape import STAGE
 from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, PageLayout
 from jaxllm.kernels.interface import Kernels
+from jaxllm.kernels.kv import kv_format
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.decoder import Decoder
@@ -32,11 +33,16 @@ class Network:
     loader: Loader | None = None  # what read the weights, and can read new ones into the same layout
     alike: bool = False  # given the same logits, every device is sure to draw the same tokens
     layout: PageLayout = ONE_TABLE
+    kv_dtype: str | None = None  # as in Options
 
     @property
     def dtype(self) -> jnp.dtype:
         """Of activations."""
         return jnp.dtype(jnp.float32 if self.exact or self.platform == "cpu" else jnp.bfloat16)
+
+    @property
+    def kv_format(self) -> str:
+        return kv_format(self.kv_dtype, self.exact, self.platform == "cpu")
 
     @property
     def width(self) -> int:
@@ -46,7 +52,8 @@ class Network:
     def cache(self, pages: int) -> jax.ShapeDtypeStruct:
         dim = self.model.config.head_dim
         kv_heads = self.plan.splits["kv_heads"].width // dim
-        local = self.kernels.cache(self.layout.layers or self.plan.slots, pages, kv_heads, PAGE_SIZE, dim, self.exact)
+        layers = self.layout.layers or self.plan.slots
+        local = self.kernels.cache(layers, pages, kv_heads, PAGE_SIZE, dim, self.kv_format)
         return on_mesh(self.mesh, local.shape, local.dtype, "layers", "pages", "kv_heads")
 
     def everywhere(self, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:

@@ -9,6 +9,7 @@ from jaxllm.kernels.formats import FORMATS, Layout
 from jaxllm.kernels.interface import Batch, Matrix, Scoring
 
 PAGE = 16
+KV_TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2, "int8": 4e-2}  # for normal keys and values
 
 
 def stack(kernels, format, weights):
@@ -81,7 +82,7 @@ class Conversation:
     heads: int
     kv_heads: int
     head_dim: int
-    exact: bool = True
+    format: str = "float32"
     rope: bool = True
     window: int = 0
     rotated: float = 1  # of a head
@@ -104,8 +105,8 @@ class Conversation:
 
     def run(self, steps, bucket):
         """Each step gives every sequence a number of tokens. Returns the outputs of each sequence."""
-        pool = self.kernels.cache(2, self.pages.size, self.kv_heads, PAGE, self.head_dim, self.exact)
-        cache = np.full(pool.shape, 0xFFFF if pool.dtype == np.uint16 else np.nan, pool.dtype)
+        pool = self.kernels.cache(2, self.pages.size, self.kv_heads, PAGE, self.head_dim, self.format)
+        cache = np.full(pool.size * pool.dtype.itemsize, 0xFF, np.uint8).view(pool.dtype).reshape(pool.shape)
         done, outputs = np.zeros(len(self.lengths), int), np.zeros_like(self.q)
         for counts in map(np.array, steps):
             owners = np.repeat(np.arange(len(counts)), counts)
@@ -147,18 +148,39 @@ def check_attention(kernels, **options):
     conversation = Conversation(kernels, (291, 20, 3), **options)
     steps = [(150, 17, 0), (139, 1, 1), (1, 0, 1), (1, 2, 1)]
     for sequence, out in enumerate(conversation.run(steps, bucket=170)):
-        np.testing.assert_allclose(out, conversation.expected(sequence), atol=1e-5 if conversation.exact else 4e-3)
+        np.testing.assert_allclose(out, conversation.expected(sequence), atol=KV_TOLERANCES[conversation.format])
 
 
-def check_a_value_that_does_not_fit(kernels, exact, **options):
+def check_a_value_that_does_not_fit(kernels, format, **options):
     """It spoils the tokens that see it, and no others, so that the pages before it can be shared."""
-    conversation = Conversation(kernels, (40, 5), heads=2, kv_heads=1, head_dim=10, exact=exact, **options)
+    conversation = Conversation(kernels, (40, 5), heads=2, kv_heads=1, head_dim=10, format=format, **options)
     expected = [conversation.expected(sequence) for sequence in (0, 1)]
-    conversation.v[0, 33, 0, 9] = np.inf if exact else -70_000
+    conversation.v[0, 33, 0, 9] = -70_000 if format == "float16" else np.inf
     spoiled, other = conversation.run([(38, 4), (2, 1)], bucket=48)
     assert np.isnan(spoiled[33:]).all()
-    np.testing.assert_allclose(spoiled[:33], expected[0][:33], atol=4e-3)
-    np.testing.assert_allclose(other, expected[1], atol=4e-3)
+    np.testing.assert_allclose(spoiled[:33], expected[0][:33], atol=KV_TOLERANCES[format])
+    np.testing.assert_allclose(other, expected[1], atol=KV_TOLERANCES[format])
+
+
+def check_keys_with_an_outlier(kernels, **options):
+    """In int8, the error is under a third of what one step for the key as it is would give."""
+    conversation = Conversation(kernels, (40,), heads=2, kv_heads=1, head_dim=64, format="int8", rope=False, **options)
+    conversation.k[..., 5] += 100
+    expected, (found,) = conversation.expected(0), conversation.run([(40,)], bucket=40)
+    steps = abs(conversation.k).max(axis=-1, keepdims=True) / 127
+    conversation.k = np.round(conversation.k / steps) * steps
+    assert (found - expected).std() < (conversation.expected(0) - expected).std() / 3
+
+
+def check_range(kernels, format, **options):
+    """Keys and values far outside float16's range, on either side of it, and some that are zero."""
+    conversation = Conversation(kernels, (40, 5), heads=2, kv_heads=1, head_dim=10, format=format, **options)
+    conversation.k[:, 3] = conversation.v[:, 2] = 0
+    expected, sizes = [conversation.expected(sequence) for sequence in (0, 1)], np.float32([2**60, 2**-60])
+    for values, power in ((conversation.q, -1), (conversation.k, 1), (conversation.v, 1)):
+        values *= sizes[:, None, None, None] ** power
+    for found, own, size in zip(conversation.run([(38, 4), (2, 1)], bucket=48), expected, sizes, strict=True):
+        np.testing.assert_allclose(found / size, own, atol=KV_TOLERANCES[format])
 
 
 LINEAR_SHAPES = [(1, 7, 5, [1]), (70, 75, 50, [0, *range(1, 14), 25, 70]), (70, 64, 2080, [70]), (140, 33, 65, [140])]
@@ -171,9 +193,14 @@ GROUPED_SHAPES = [
     ("float16", 4, 2),
 ]
 ATTENTION_OPTIONS = [
-    {"heads": 9, "kv_heads": 3, "head_dim": 64, "exact": False},
+    {"heads": 9, "kv_heads": 3, "head_dim": 64, "format": "float16"},
     {"heads": 2, "kv_heads": 2, "head_dim": 6, "rope": False},
     {"heads": 14, "kv_heads": 1, "head_dim": 10, "window": 37, "rotated": 0.4, "sinks": True},
-    {"heads": 2, "kv_heads": 1, "head_dim": 80, "exact": False, "rope": False, "window": 270, "cap": 1.5},
+    {"heads": 2, "kv_heads": 1, "head_dim": 80, "format": "float16", "rope": False, "window": 270, "cap": 1.5},
     {"heads": 2, "kv_heads": 1, "head_dim": 128, "rotated": 0.75, "cap": 50.0},
+]
+KV_OPTIONS = [
+    {"heads": 14, "kv_heads": 2, "head_dim": 96, "format": "int8", "window": 37, "sinks": True, "cap": 1.5},
+    {"heads": 2, "kv_heads": 1, "head_dim": 12, "format": "int8", "rope": False},
+    {"heads": 2, "kv_heads": 1, "head_dim": 20, "format": "bfloat16"},
 ]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jaxllm.engine.step import ROW, SAMPLE
+from jaxllm.kernels import kv
 from jaxllm.kernels.blocks import BLOCK_BYTES, quantize
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
@@ -49,7 +50,8 @@ class Emulated(NativeKernels):
 
     def attention(self, q, k, v, cache, layer, batch, rotation, scoring):
         rotation = np.zeros((0, 2, 0)) if rotation is None else rotation
-        sizes = cache.dtype == np.float32, *batch.page_tables.shape, q.shape[1], *k.shape[1:], rotation.shape[2]
+        format = library.FORMAT_CODES.index(kv.format_of(cache))
+        sizes = format, *batch.page_tables.shape, q.shape[1], *k.shape[1:], rotation.shape[2]
         scores = scoring.slopes, np.zeros(0) if scoring.sinks is None else scoring.sinks, np.float32(scoring.cap)
         arrays = q, k, v, rotation, *scores, batch.starts, batch.positions, batch.page_tables, cache[layer]
         out, stored = self.run("attention", (*sizes, scoring.window), np.zeros_like(q), *arrays)
@@ -81,7 +83,9 @@ def test_linear_and_take(kernels, format):
         cases.check_linear(kernels, format, *shape, jit=unjitted)
 
 
-@pytest.mark.parametrize("options", cases.ATTENTION_OPTIONS, ids=lambda options: str(options["head_dim"]))
+@pytest.mark.parametrize(
+    "options", cases.ATTENTION_OPTIONS + cases.KV_OPTIONS, ids=lambda options: str(options["head_dim"])
+)
 def test_attention(kernels, options):
     cases.check_attention(kernels, **options, jit=unjitted)
 
@@ -97,8 +101,9 @@ def test_a_group_with_an_outlier_keeps_its_small_values(kernels):
     cases.check_outliers(kernels, jit=unjitted)
 
 
-def test_a_value_that_does_not_fit(kernels):
-    cases.check_a_value_that_does_not_fit(kernels, exact=False, jit=unjitted)
+@pytest.mark.parametrize("format", ["float16", "bfloat16", "int8"])
+def test_a_value_that_does_not_fit(kernels, format):
+    cases.check_a_value_that_does_not_fit(kernels, format, jit=unjitted)
 
 
 @pytest.mark.parametrize("format", BLOCK_BYTES)

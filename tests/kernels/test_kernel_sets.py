@@ -47,7 +47,9 @@ def test_route_and_mix(kernels, experts, k, renormalize):
     np.testing.assert_allclose(mixed[:290], np.einsum("tkw,tk->tw", x, weights)[:290], atol=1e-6)
 
 
-@pytest.mark.parametrize("options", cases.ATTENTION_OPTIONS, ids=lambda options: str(options["head_dim"]))
+@pytest.mark.parametrize(
+    "options", cases.ATTENTION_OPTIONS + cases.KV_OPTIONS, ids=lambda options: str(options["head_dim"])
+)
 def test_attention(kernels, options):
     cases.check_attention(kernels, **options)
 
@@ -78,6 +80,15 @@ def test_swiglu(kernels):
     assert np.isfinite(out[290:]).all()
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_a_value_that_does_not_fit(kernels, exact):
-    cases.check_a_value_that_does_not_fit(kernels, exact)
+@pytest.mark.parametrize("format", cases.KV_TOLERANCES)
+def test_a_value_that_does_not_fit(kernels, format):
+    cases.check_a_value_that_does_not_fit(kernels, format)
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "int8"])
+def test_a_cache_with_the_range_of_float32(kernels, format):
+    cases.check_range(kernels, format)
+
+
+def test_a_key_with_an_outlier_keeps_its_small_values(kernels):
+    cases.check_keys_with_an_outlier(kernels)

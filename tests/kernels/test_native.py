@@ -13,6 +13,7 @@ import jaxllm
 from jaxllm.kernels import select
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
+from jaxllm.kernels.xla import XlaKernels
 from tests.kernels import cases
 
 
@@ -27,12 +28,25 @@ def test_a_row_is_the_same_with_any_threads_and_any_neighbours(format):
         np.testing.assert_array_equal(linear(x, matrix, 0, live)[live - 1], alone(x[live - 1 : live], matrix, 0, 1)[0])
 
 
-def test_attention_is_the_same_with_any_threads_and_any_chunks():
+@pytest.mark.parametrize("format", ["float32", "int8"])
+def test_attention_is_the_same_with_any_threads_and_any_chunks(format):
+    path = library.chosen_path()
     outputs = [
-        cases.Conversation(NativeKernels(library.chosen_path(), threads), (600,), 4, 2, 16).run(steps, bucket=600)[0]
+        cases.Conversation(NativeKernels(path, threads), (600,), 4, 2, 16, format).run(steps, bucket=600)[0]
         for threads, steps in [(1, [(600,)]), (3, [(301,), (298,), (1,)])]
     ]
     np.testing.assert_array_equal(*outputs)
+
+
+@pytest.mark.parametrize("format", ["bfloat16", "int8"])
+def test_the_cache_is_rounded_as_the_twin_rounds_it(format):
+    """Rounding in another way would put them as far from each other as from the exact result."""
+    native, twin = (
+        cases.Conversation(kernels, (40,), 2, 1, 48, format)
+        for kernels in (NativeKernels(library.chosen_path(), 1), XlaKernels("cpu"))
+    )
+    (found,), (expected,) = native.run([(40,)], bucket=40), twin.run([(40,)], bucket=40)
+    assert (found - expected).std() < (expected - twin.expected(0)).std() / 20
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux")

@@ -35,13 +35,16 @@ def test_grouped(format, tokens, k):
     cases.check_grouped(PallasKernels("cpu"), format, tokens, k)
 
 
-@pytest.mark.parametrize("options", cases.ATTENTION_OPTIONS[:4], ids=lambda options: str(options["head_dim"]))
+@pytest.mark.parametrize(
+    "options", [*cases.ATTENTION_OPTIONS[:4], cases.KV_OPTIONS[0]], ids=lambda options: str(options["head_dim"])
+)
 def test_attention(options):
     cases.check_attention(PallasKernels("cpu"), **options)
 
 
-def test_a_value_that_does_not_fit():
-    cases.check_a_value_that_does_not_fit(PallasKernels("cpu"), exact=False)
+@pytest.mark.parametrize("format", ["float16", pytest.param("int8", marks=pytest.mark.slow)])
+def test_a_value_that_does_not_fit(format):
+    cases.check_a_value_that_does_not_fit(PallasKernels("cpu"), format)
 
 
 def test_contexts_that_are_not_split(monkeypatch):
@@ -95,7 +98,13 @@ def test_a_model_agrees_with_the_twins(tmp_path, config, mesh, quantize):
 
 @pytest.mark.parametrize(
     "case",
-    [LinearCase(INT4, "bfloat16", 16), GroupedCase(MXFP4, "bfloat16", 16), AttentionCase(4, 2, 16, "bfloat16", 64)],
+    [
+        LinearCase(INT4, "bfloat16", 16),
+        GroupedCase(MXFP4, "bfloat16", 16),
+        AttentionCase(4, 2, 16, "bfloat16", 64),
+        pytest.param(AttentionCase(4, 2, 16, "bfloat16", 64, cudnn=True, kv_format="int8"), marks=pytest.mark.slow),
+        pytest.param(AttentionCase(4, 2, 16, "bfloat16", 64, kv_format="float32"), marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_the_self_check_passes_in_bfloat16(case):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.kernels import kv
 from jaxllm.kernels.formats import Layout
 from jaxllm.kernels.interface import Batch, Matrix, Scoring
 from jaxllm.kernels.native import library, packing
@@ -69,14 +70,15 @@ class NativeKernels:
         return call(_floats(x), _ints(live), path=self.path, threads=np.int32(self.threads)).astype(x.dtype)
 
     def cache(
-        self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, exact: bool
+        self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, format: str
     ) -> jax.ShapeDtypeStruct:
         if page_size != PAGE or not 2 <= head_dim <= MAX_HEAD_DIM:
             raise InvalidArgument(
                 f"the native kernels need pages of {PAGE} tokens and a head_dim from 2 to {MAX_HEAD_DIM}; "
                 f"got {page_size} and {head_dim}. Use kernels='xla'"
             )
-        return jax.ShapeDtypeStruct((layers, pages, kv_heads, 2, PAGE * head_dim), np.float32 if exact else np.uint16)
+        shape = layers, pages, kv_heads, PAGE * kv.entry_size(format, head_dim)
+        return jax.ShapeDtypeStruct(shape, kv.CPU_DTYPES[format])
 
     def attention(
         self,
@@ -99,6 +101,7 @@ class NativeKernels:
             _floats(np.zeros(0) if scoring.sinks is None else scoring.sinks),
             _ints(scoring.window),
             path=self.path,
+            format=np.int32(library.FORMAT_CODES.index(kv.format_of(cache))),
             cap=np.float32(scoring.cap),
             threads=np.int32(self.threads),
         )

@@ -20,7 +20,8 @@ PATHS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # the fastest firs
 # In the order of check.cc.
 CHECKED = (
     *(f"{format} product" for format in FORMAT_CODES),
-    *("attention", "sampler", "quantizer", "gate or norm", "mixture of experts"),
+    *("attention", "attention with a bfloat16 cache", "attention with an int8 cache"),
+    *("sampler", "quantizer", "gate or norm", "mixture of experts"),
 )
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 
+from jaxllm.kernels import kv
 from jaxllm.kernels.interface import Batch, Scoring
-from jaxllm.kernels.xla import cached_floats, capped, einsum, tiles
+from jaxllm.kernels.xla import capped, einsum, tiles
 
 _PROGRAMS = 1024  # several for each multiprocessor; with fewer, each context is split too
 _MAX_SPLITS = 32
@@ -39,7 +40,7 @@ def paged_attention(
     lengths = jnp.diff(batch.starts) if lengths is None else lengths
     (tokens, heads, head_dim), (kv_heads, page_size) = q.shape, cache.shape[2:4]
     width, group = max(pl.next_power_of_2(head_dim), 16), heads // kv_heads
-    keys = min(max(_TILE_BYTES // (width * q.dtype.itemsize), 16), 64)
+    keys = min(max(_TILE_BYTES // (width * max(q.dtype.itemsize, cache.dtype.itemsize)), 16), 64)
     rows = max(min(tile_rows(tokens), 2 * keys), pl.next_power_of_2(group))
     size, sequences = rows // group, len(batch.page_tables)
     count = min(tokens, sequences + (tokens - 1) // size)
@@ -91,12 +92,15 @@ def _kernel(*refs: jax.Ref, block: tuple[int, int, int], cap: float) -> None:
             held = (column < stop) & (dims < head_dim)  # what lies past the sequence's end may be NaN
             place = layer, pages, kv_head, lax.rem(column, page_size)
             k, v = (plt.load(cache_ref.at[*place, at + dims], mask=held, other=0) for at in (0, head_dim))
+            scale_bytes = range(2 * head_dim, cache_ref.shape[4])  # only int8 has any
+            scales = [plt.load(cache_ref.at[*place, at], mask=column < stop, other=0) for at in scale_bytes]
+            k, v = kv.floats(k, q.dtype, *scales[:2]), kv.floats(v, q.dtype, *scales[2:])
             distance = start + offsets - keys[None]
-            scores = capped(einsum("qd,kd->qk", q, cached_floats(k, q.dtype)) * head_dim**-0.5, cap) - slopes * distance
+            scores = capped(einsum("qd,kd->qk", q, k) * head_dim**-0.5, cap) - slopes * distance
             scores = jnp.where((distance >= 0) & (distance < window), scores, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(axis=1))
             weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-            out = out * decay[:, None] + einsum("qk,kd->qd", weights.astype(q.dtype), cached_floats(v, q.dtype))
+            out = out * decay[:, None] + einsum("qk,kd->qd", weights.astype(q.dtype), v)
             return new_peak, total * decay + weights.sum(axis=1), out
 
         blocks = pl.cdiv(stop - oldest, block[1])

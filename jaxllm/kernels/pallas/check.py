@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.kernels import kv
 from jaxllm.kernels.blocks import GROUP
 from jaxllm.kernels.formats import Format, Layout
 from jaxllm.kernels.interface import Batch, Matrix, Scoring
@@ -58,6 +59,7 @@ class AttentionCase:
     cudnn: bool = False
     cap: float = 0.0
     sinks: bool = False
+    kv_format: str | None = None  # by default, `dtype`
 
     def error(self, platform: str) -> float:
         """A long context that decodes, a new prompt, a later chunk of one and padding; then with ALiBi and a window."""
@@ -67,7 +69,9 @@ class AttentionCase:
         starts, width = np.cumsum([0, *map(len, spans)], dtype=np.int32), max(span.stop for span in spans) // 16 + 1
         positions = np.array([*(position for span in spans for position in span), 0, 0], np.int32)
         pages = rng.permutation(len(spans) * width).reshape(-1, width).astype(np.int32)
-        cache = _normal(rng, self.dtype, 2, pages.size, self.kv_heads, 16, 2 * self.head_dim)
+        pool = XlaKernels(platform).cache(2, pages.size, self.kv_heads, 16, self.head_dim, self.kv_format or self.dtype)
+        k, v = _normal(rng, self.dtype, 2, 2 * pages.size * 16, self.kv_heads, self.head_dim)
+        cache = jax.jit(lambda k, v: kv.encode(k, v, pool).reshape(pool.shape))(k, v)
         q, errors = _normal(rng, self.dtype, self.tokens, self.heads, self.head_dim), []
         for slope, window in ((0, 0), (0.05, 70)):
             slopes = (slope * rng.random(self.heads)).astype(np.float32)

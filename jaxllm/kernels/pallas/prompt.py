@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxllm.kernels import kv
 from jaxllm.kernels.interface import Batch, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention
-from jaxllm.kernels.xla import cached_floats, slots
+from jaxllm.kernels.xla import slots
 
 MIN_TOKENS = 1024  # in a smaller step, attention is too small a part to pay for the branch
 
@@ -32,10 +33,8 @@ def prompt_attention(
         sequence = suits.argmax()
         live = offsets < lengths[sequence]
         tokens = jnp.where(live, batch.starts[sequence] + offsets, len(q))
-        kv = cached_floats(
-            cache[slots(cache, layer, batch.page_tables[sequence, offsets // cache.shape[3]], offsets)], q.dtype
-        )
-        k, v = jnp.split(jnp.where(live[:, None, None], kv, 0)[None], 2, axis=-1)  # what lies past the end may be NaN
+        entries = cache[slots(cache, layer, batch.page_tables[sequence, offsets // cache.shape[3]], offsets)]
+        k, v = kv.decode(jnp.where(live[:, None, None], entries, 0)[None], q.dtype)  # what lies past the end may be NaN
         found = jax.nn.dot_product_attention(
             q[tokens][None], k, v, is_causal=True, implementation="xla" if interpret else "cudnn"
         )

@@ -41,7 +41,7 @@ int main(int, char** words) {
   if (name == "encode") PATH.encode({Format(n(0)), in[0], in[1], out, n(1), n(2), kThreads});
   if (name == "sample") PATH.sample({in[0], in[1], in[2], in[3], in[4], in[5], out, n(0), n(1), kThreads});
   if (name == "attention")
-    PATH.attention({in[0], in[1], in[2], in[3], in[4], in[5], in[7], in[8], in[9], in[10], out, bool(n(0)),
+    PATH.attention({in[0], in[1], in[2], in[3], in[4], in[5], in[7], in[8], in[9], in[10], out, Format(n(0)),
                     *static_cast<float*>(in[6]), n(1), n(2), n(3), n(4), n(5), n(6), n(7), kThreads});
   fwrite(out.data, 1, out.bytes, stdout);
   if (name == "attention") fwrite(in[10].data, 1, in[10].bytes, stdout);

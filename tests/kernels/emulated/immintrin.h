@@ -28,6 +28,7 @@ inline void _mm_storeu_si128(__m128i* to, __m128i value) { *to = value; }
 inline __m128i _mm512_cvtepi32_epi8(__m512i a) { return __builtin_convertvector(a, __m128i); }
 inline __m512i _mm512_cvtepu16_epi32(__m256i a) { return __builtin_convertvector(a, __m512i); }
 inline __m512i _mm512_cvtepu8_epi32(__m128i a) { return __builtin_convertvector(a, __m512i); }
+inline __m512i _mm512_cvtepi8_epi32(__m128i a) { EACH(__m512i, 16, int8_t(a[i])) return result; }
 inline __m512i _mm512_broadcast_i32x4(__m128i a) { EACH(U8, 64, a[i % 16]) return __m512i(result); }
 inline __m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
   EACH(U8, 64, U8(b)[i] & 128 ? 0 : U8(a)[i / 16 * 16 + U8(b)[i] % 16]) return __m512i(result);

@@ -2,10 +2,25 @@
 //
 // Keys are taken in segments at fixed positions. Each has a softmax of its own, and they are merged in order, so a
 // token's result is the same whether one thread or several did the work, and whatever shares its tile.
+//
+// The formats are those of kv.py. In int8 the products take the codes as they are, and the scales go to the scores and
+// to the weights.
 
 constexpr int kSegment = 256;
 constexpr float kLowest = -3e38f;
 static_assert(kPage == kBlock, "a page of scores is a block of a tile");
+
+enum Bfloat16 : uint16_t {};  // a plain uint16_t is a float16
+constexpr Bfloat16 kNotANumber = Bfloat16(0x7fc0);
+
+INLINE Floats load_floats(const Bfloat16* from) { return Floats(Words(load_shorts(reinterpret_cast<const uint16_t*>(from))) << 16); }
+INLINE Floats load_floats(const int8_t* from) { return to_floats(load_signed_bytes(from)); }
+
+// Rounds a float32's bits, or a vector of them, to the nearest bfloat16.
+template <class Bits>
+INLINE Bits bfloat16_bits(Bits bits) {
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
 // Two pages of keys, as a strip whose inputs are a head's dimensions.
 template <class Stored>
@@ -36,7 +51,7 @@ struct ValueStrip : StripBase {
   }
 };
 
-template <class Stored>
+template <Format kFormat, class Stored>
 struct PagedAttention : Attention {
   // A tile of one sequence's queries for one KV head, and the segments that it is to cover. The rows are (token, head in
   // the group) pairs, counted from the batch's start.
@@ -55,6 +70,9 @@ struct PagedAttention : Attention {
     static constexpr size_t size(int rows, int width) { return 2 * kBlock + rows * width; }
   };
 
+  static constexpr bool kScaled = kFormat == kInt8;
+  enum Part { kKeys, kValues };
+
   int group, width;  // width is head_dim in whole strips
   Task* tasks = nullptr;
 
@@ -63,8 +81,11 @@ struct PagedAttention : Attention {
 
   Stored* page(int sequence, int kv_head, int index) const {
     const size_t id = pages[size_t(sequence) * max_pages + index];
-    return static_cast<Stored*>(cache) + (id * kv_heads + kv_head) * 2 * kPage * head_dim;
+    return static_cast<Stored*>(cache) + (id * kv_heads + kv_head) * kPage * entry_size(kFormat, head_dim);
   }
+
+  // Where a page's kPage scales begin.
+  int scales(Part part) const { return kPage * (2 * head_dim + part * sizeof(Bfloat16)); }
 
   int first_key(int position) const { return window > 0 ? max(position + 1 - window, 0) : 0; }
   int position(int row) const { return positions[row / group]; }
@@ -85,18 +106,55 @@ struct PagedAttention : Attention {
     for (int i = 2 * pairs; i < head_dim; i += kLanes) store(to + i, load_some(from + i, head_dim - i));
   }
 
-  void narrow(const float* from, Stored* to) const {
+  // The Hadamard transform, in place: `spread` in kv.py. There is room for a vector past the head's end.
+  void spread(float* head) const {
+    const int run = head_dim & -head_dim;
+    const float norm = 1 / __builtin_sqrtf(run);
     for (int i = 0; i < head_dim; i += kLanes) {
-      if constexpr (sizeof(Stored) == 2) store(to + i, to_halves(load_some(from + i, head_dim - i)));
-      else store(to + i, load_some(from + i, head_dim - i));
+      Floats x = load_some(head + i, head_dim - i) * norm;
+      UNROLL for (int stride = 1; stride < kLanes; stride *= 2) {
+        Floats other;
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) other[lane] = x[lane ^ stride];
+        if (stride < run) x = other + (lane_numbers() & stride ? -x : x);
+      }
+      store(head + i, x);
+    }
+    for (int stride = kLanes; stride < run; stride *= 2) {
+      for (int i = 0; i < head_dim; i += kLanes) {
+        if (i & stride) continue;
+        const Floats low = load<Floats>(head + i), high = load<Floats>(head + i + stride);
+        store(head + i, low + high);
+        store(head + i + stride, low - high);
+      }
     }
   }
 
-  bool fits(const float* head) const {
-    return all_within(head, head_dim, sizeof(Stored) == 2 ? 65504.f : __FLT_MAX__);
+  // Returns the scale, if the format has one.
+  Bfloat16 narrow(const float* from, Stored* to) const {
+    uint32_t bits = 0;
+    if constexpr (kScaled) {
+      Floats peaks{};
+      for (int i = 0; i < head_dim; i += kLanes) peaks = max(peaks, abs(load_some(from + i, head_dim - i)));
+      const float scale = max(reduce<kMax, float>(peaks) * (1 / 127.f), 0x1p-100f);
+      bits = bfloat16_bits(load<uint32_t>(&scale));  // at most 1/256 less, so the peak still rounds to 127
+    }
+    for (int i = 0; i < head_dim; i += kLanes) {
+      const Floats x = load_some(from + i, head_dim - i);
+      if constexpr (kScaled) store_bytes(to + i, round_to_ints(x / Floats(splat(bits << 16))));
+      if constexpr (kFormat == kFloat32) store(to + i, x);
+      if constexpr (kFormat == kFloat16) store(to + i, to_halves(x));
+      if constexpr (kFormat == kBfloat16)
+        store(to + i, __builtin_convertvector(bfloat16_bits(Words(x)), Vector<uint16_t>));
+    }
+    return Bfloat16(bits);
   }
 
-  // What does not fit is stored as a NaN key with a zero value: see `_store` in xla.py.
+  bool fits(const float* head) const {
+    constexpr float kLargest = kFormat == kFloat16 ? 65504.f : kFormat == kBfloat16 ? 0x1.fep127f : __FLT_MAX__;
+    return all_within(head, head_dim, kScaled ? 0x1p127f : kLargest);
+  }
+
+  // What does not fit is stored as a NaN key with a zero value: see `encode` in kv.py.
   void store_token(int token) const {
     int sequence = 0;
     while (starts[sequence + 1] <= token) ++sequence;
@@ -106,15 +164,30 @@ struct PagedAttention : Attention {
       const size_t from = (size_t(token) * kv_heads + kv_head) * size;
       float key[kMaxHeadDim + kLanes];
       Stored narrowed[kMaxHeadDim];
-      narrow(v + from, narrowed);
+      Bfloat16 value_scale = narrow(v + from, narrowed);
       rotate(k + from, token, key);
-      if (!fits(key) || !fits(v + from)) {
+      if constexpr (kScaled) spread(key);
+      const bool unfit = !fits(key) || !fits(v + from);
+      if (unfit) {
         key[0] = __builtin_nanf("");
+        value_scale = {};
         __builtin_memset(narrowed, 0, sizeof narrowed);
       }
       __builtin_memcpy(to + slot * size, narrowed, size * sizeof(Stored));
-      narrow(key, narrowed);
+      const Bfloat16 key_scale = narrow(key, narrowed);
       for (int i = 0; i < size; ++i) to[(size + i) * kPage + slot] = narrowed[i];
+      if constexpr (kScaled) {
+        store(to + scales(kKeys) + slot * sizeof(Bfloat16), unfit ? kNotANumber : key_scale);
+        store(to + scales(kValues) + slot * sizeof(Bfloat16), value_scale);
+      }
+    }
+  }
+
+  // Multiplies the rows' numbers for one page's tokens by those tokens' scales.
+  void rescale(const Stored* page, Part part, int rows, float* numbers) const {
+    UNROLL for (int i = 0; i < kPage; i += kLanes) {
+      const Floats factors = load_floats(reinterpret_cast<const Bfloat16*>(page + scales(part)) + i);
+      for (int row = 0; row < rows; ++row) store(numbers + row * kBlock + i, load<Floats>(numbers + row * kBlock + i) * factors);
     }
   }
 
@@ -156,9 +229,12 @@ struct PagedAttention : Attention {
     alignas(64) float scores[(kSegment + kPage) * kTileRows];
     for (int i = begin / kPage; i * kPage < end; i += 2) {
       const KeyStrip<Stored> keys = {{}, {held[i] + kPage * head_dim, held[i + 1] + kPage * head_dim}, {held[i + 2], held[i + 3]}};
+      if constexpr (kScaled) prefetch(held[i + 2] + scales(kKeys)), prefetch(held[i + 3] + scales(kKeys));
       multiply(keys, {queries, rows, rows, 0, head_dim, scores + i * rows * kPage});
     }
+    for (int i = begin / kPage; kScaled && i * kPage < end; ++i) rescale(held[i], kKeys, rows, scores + i * rows * kPage);
     for (int row = 0; row < rows; ++row) softmax(task, row, base, begin, end, scores, result);
+    for (int i = begin / kPage; kScaled && i * kPage < end; ++i) rescale(held[i], kValues, rows, scores + i * rows * kPage);
     for (int i = 0; i < head_dim; i += kStrip)
       multiply(ValueStrip<Stored>{{}, held, i, head_dim}, {scores, rows, rows, begin, end, result.out() + i * rows});
   }
@@ -193,6 +269,7 @@ struct PagedAttention : Attention {
     for (int row = 0; row < task.rows; ++row) {
       float query[kMaxHeadDim + kLanes];
       rotate(q + offset(task, row), (task.row + row) / group, query);
+      if constexpr (kScaled) spread(query);
       for (int i = 0; i < head_dim; i += kLanes)
         store(queries + blocked(row, i, task.rows), load_some(query + i, head_dim - i) * scale);
     }
@@ -249,5 +326,10 @@ struct PagedAttention : Attention {
 };
 
 void attention(const Attention& call) {
-  call.exact ? PagedAttention<float>(call).run() : PagedAttention<uint16_t>(call).run();
+  switch (call.format) {
+    case kFloat32: return PagedAttention<kFloat32, float>(call).run();
+    case kBfloat16: return PagedAttention<kBfloat16, Bfloat16>(call).run();
+    case kInt8: return PagedAttention<kInt8, int8_t>(call).run();
+    default: return PagedAttention<kFloat16, uint16_t>(call).run();
+  }
 }

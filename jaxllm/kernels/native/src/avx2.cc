@@ -18,6 +18,7 @@ INLINE Ints load_shorts(const uint16_t* from) { return Ints(_mm256_cvtepu16_epi3
 INLINE Shorts dot_pairs(Words weights, Words x) { return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x))); }
 INLINE Ints dot_shorts(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 INLINE Ints load_bytes(const uint8_t* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from))); }
+INLINE Ints load_signed_bytes(const int8_t* from) { return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from))); }
 
 INLINE Words look_up(const uint8_t* table, Words indices) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));

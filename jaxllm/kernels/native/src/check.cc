@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kRows = 70, kColumns = 160, kTokens = 50, kHeads = 2, kHeadDim = 40;
 
-enum Kernel { kAttention = kFormats, kSampler, kQuantizer, kRowWork, kExperts };  // after the product in each format
+// After the product in each format.
+enum Kernel { kAttention = kFormats, kBfloat16Attention, kInt8Attention, kSampler, kQuantizer, kRowWork, kExperts };
 
 struct Numbers {
   uint32_t state = 1;
@@ -46,13 +47,14 @@ int exercise(const Path& path, int kernel, float* out) {
     path.take(weight, kRows - 1, to);
     return to + kColumns - out;
   }
-  if (kernel == kAttention) {
+  if (kernel < kSampler) {
     constexpr int kPages = ceil_div(kTokens, kPage);
-    std::vector<uint16_t> cache(kPages * 2 * kPage * kHeadDim);
+    std::vector<uint16_t> cache(kPages * kPage * entry_size(kFloat16, kHeadDim));
     int32_t positions[kTokens], pages[kPages], starts[] = {0, kTokens};
     for (int i = 0; i < kTokens; ++i) positions[i] = i, pages[i / kPage] = i / kPage;
     const float *q = x.data(), *k = q + kTokens * kHeads * kHeadDim, *v = k + kTokens * kHeadDim, slopes[kHeads] = {0, 0.1f};
-    path.attention({q, k, v, q, slopes, v, starts, positions, pages, cache.data(), out, false, 0.7f, 1, kPages, kHeads, 1,
+    const Format format = kernel == kAttention ? kFloat16 : kernel == kBfloat16Attention ? kBfloat16 : kInt8;
+    path.attention({q, k, v, q, slopes, v, starts, positions, pages, cache.data(), out, format, 0.7f, 1, kPages, kHeads, 1,
                     kHeadDim, kHeadDim / 2 - 1, 0, 1});
     return kTokens * kHeads * kHeadDim;
   }

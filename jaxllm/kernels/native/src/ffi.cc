@@ -135,15 +135,19 @@ ffi::Error check_batch(const Attention& call, int tokens, int pool_pages) {
 
 ffi::Error attention(Floats q, Floats k, Floats v, ffi::AnyBuffer, Int layer, Ints starts, Ints positions, Ints pages,
                      Floats rotation, Floats slopes, Floats sinks, Int window, ffi::Result<Floats> out,
-                     ffi::Result<ffi::AnyBuffer> cache, std::string_view path, int32_t threads, float cap) {
+                     ffi::Result<ffi::AnyBuffer> cache, std::string_view path, int32_t threads, int32_t format, float cap) {
   const int layers = cache->dimensions()[0], index = *layer.typed_data(), pairs = rotation.dimensions()[2];
   if (!within(index, layers)) return invalid("layer", index);
   if (2 * pairs > q.dimensions()[2]) return invalid("rotation", pairs);
+  const size_t entries = size_t(layers) * cache->dimensions()[1] * k.dimensions()[1] * kPage;
+  const int element_bytes = format == kFloat32 ? 4 : format == kInt8 ? 1 : 2;
+  if (cache->size_bytes() != entries * entry_size(Format(format), q.dimensions()[2]) * element_bytes)
+    return invalid("cache size", cache->size_bytes());
   const Attention call = {
       q.typed_data(), k.typed_data(), v.typed_data(), rotation.typed_data(), slopes.typed_data(),
       sinks.element_count() ? sinks.typed_data() : nullptr, starts.typed_data(), positions.typed_data(), pages.typed_data(),
       static_cast<char*>(cache->untyped_data()) + cache->size_bytes() / layers * index, out->typed_data(),
-      cache->element_type() == ffi::F32, cap, int(pages.dimensions()[0]), int(pages.dimensions()[1]), int(q.dimensions()[1]),
+      Format(format), cap, int(pages.dimensions()[0]), int(pages.dimensions()[1]), int(q.dimensions()[1]),
       int(k.dimensions()[1]), int(q.dimensions()[2]), pairs, *window.typed_data(), resolve(threads)};
   if (auto error = check_batch(call, q.dimensions()[0], cache->dimensions()[1]); error.failure()) return error;
   resolve(path)->attention(call);
@@ -223,7 +227,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_attention, attention,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Int>()
                                   .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Int>()
                                   .Ret<Floats>().Ret<ffi::AnyBuffer>().Attr<std::string_view>("path").Attr<int32_t>("threads")
-                                  .Attr<float>("cap"));
+                                  .Attr<int32_t>("format").Attr<float>("cap"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_sample, sample,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Int>()

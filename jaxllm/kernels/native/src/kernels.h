@@ -121,12 +121,17 @@ struct Swiglu {
   int tokens, width, threads;
 };
 
+// The elements of the KV cache that one head of one token takes.
+constexpr int entry_size(Format format, int head_dim) { return 2 * head_dim + 4 * (format == kInt8); }
+
 struct Attention {
   const float *q, *k, *v, *rotation, *slopes, *sinks;  // sinks may be null
   const int32_t *starts, *positions, *pages;
-  void* cache;  // one layer: [pages, kv_heads] of values [kPage, head_dim], then keys [head_dim, kPage]
+  // One layer: [pages, kv_heads] of values [kPage, head_dim], then keys [head_dim, kPage]. In kInt8, bfloat16 scales
+  // follow: kPage of the keys, then kPage of the values.
+  void* cache;
   float* out;
-  bool exact;
+  Format format;  // of the cache: floats, or kInt8
   float cap;
   int sequences, max_pages, heads, kv_heads, head_dim, pairs, window, threads;  // `pairs` of dimensions are rotated
 };

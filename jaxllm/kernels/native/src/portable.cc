@@ -12,6 +12,7 @@ constexpr bool kHasDot = false, kSignedDot = false;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Ints load_shorts(const uint16_t* from) { return __builtin_convertvector(load<Vector<uint16_t>>(from), Ints); }
 INLINE Ints load_bytes(const uint8_t* from) { return __builtin_convertvector(load<Vector<uint8_t>>(from), Ints); }
+INLINE Ints load_signed_bytes(const int8_t* from) { return __builtin_convertvector(load<Vector<int8_t>>(from), Ints); }
 INLINE void store_bytes(void* to, Ints values) { store(to, __builtin_convertvector(values, Vector<int8_t>)); }
 
 INLINE Words look_up(const uint8_t* table, Words indices) {

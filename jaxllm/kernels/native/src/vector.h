@@ -19,6 +19,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c);
 INLINE Floats load_halves(const uint16_t* from);  // float16
 INLINE Ints load_shorts(const uint16_t* from);
 INLINE Ints load_bytes(const uint8_t* from);
+INLINE Ints load_signed_bytes(const int8_t* from);
 INLINE Words look_up(const uint8_t* table, Words indices);  // each byte, in a table of 16
 INLINE void store_bytes(void* to, Ints values);  // each fits in a signed byte
 

@@ -34,9 +34,10 @@ def command(positional: str | None, as_json: bool, **values: Any) -> None:
 
 def _report(result: dict[str, Any]) -> str:
     work, load = result["workload"], result["load"]
+    cache = f", {result['kv_dtype']} KV cache" if result["kv_dtype"] else ""  # an older server does not say
     lines = [
-        "{model} on mesh {mesh} ({platform}, {kernels} kernels, {0})".format(
-            result["quantize"] or "not quantized", **result
+        "{model} on mesh {mesh} ({platform}, {kernels} kernels, {0}{1})".format(
+            result["quantize"] or "not quantized", cache, **result
         ),
         "",
         f"Prefill  {result['prefill_tokens_per_second']:9,.1f} tokens/s  one prompt of {work['prompt_tokens']} tokens",

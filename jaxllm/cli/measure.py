@@ -23,7 +23,7 @@ from jaxllm.planning.capacity import plan_model, shares
 
 PERCENTILES = (50, 90, 99)
 _PROBE_BYTES = 1 << 30  # well beyond a processor's caches
-_RUNTIME = ("mesh", "platform", "kernels", "quantize")
+_RUNTIME = ("mesh", "platform", "kernels", "quantize", "kv_dtype")
 _GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 
 

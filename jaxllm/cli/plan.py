@@ -24,7 +24,7 @@ MAX_DEVICES = 1024
 _GFLOPS = 5e8  # a weight times a token is two operations
 _CPU_PACE, _ACCELERATOR_PACE = Pace(2e10, 1e11), Pace(1e12, 5e13)
 _USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers partition_rules"
-_USED += " sync_dtype revision draft_model"
+_USED += " kv_dtype sync_dtype revision draft_model"
 _COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "read/token", "KV/token", "KV tokens", "sent/token", "")
 
 

@@ -51,8 +51,9 @@ def _rows(status: pb.StatusResponse) -> dict[str, str]:
         return rows
     runtime, load = status.runtime, status.load
     quantized = f", {runtime.quantize} weights" if runtime.quantize else ""
+    cache = f", {runtime.kv_dtype} KV cache" if runtime.kv_dtype else ""
     return rows | {
-        "mesh": f"{runtime.mesh} on {runtime.platform}, {runtime.kernels} kernels{quantized}",
+        "mesh": f"{runtime.mesh} on {runtime.platform}, {runtime.kernels} kernels{quantized}{cache}",
         "context": f"{runtime.max_context:,} tokens",
         "requests": f"{load.running} running of at most {runtime.max_running}, {load.waiting} waiting",
         "KV cache": f"{load.kv_tokens_used:,} of {load.kv_tokens:,} tokens in use, {load.kv_tokens_cached:,} cached",

@@ -74,6 +74,7 @@ class Request(abc.ABC):
 def not_finite(what: str, position: int) -> InvalidArgument:
     return InvalidArgument(
         f"the {what} at token {position} are not finite (NaN or infinity): either a weight that the tokens use is not, "
-        "or an activation is too large for the 16-bit KV cache, which dtype='float32' (--dtype float32) avoids",
+        "or an activation is too large for a float16 KV cache, which kv_dtype='bfloat16' (--kv-dtype bfloat16) avoids, "
+        "as does dtype='float32'",
         code="not_finite",
     )

@@ -186,6 +186,7 @@ class Description:
     quantize: str | None
     stage_layers: tuple[int, ...] = ()  # how many each stage has
     device_processes: tuple[int, ...] = ()  # the process of each device, stage by stage
+    kv_dtype: str | None = None  # what the cache is held as, whether that was asked for or not
 
 
 class Runner(Protocol):

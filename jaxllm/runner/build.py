@@ -69,7 +69,7 @@ def build_runner(
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving, network.layout)
     limits = replace(limits, draft_context=min(draft_context, limits.max_context))
     placement = tuple(map(len, network.plan.layers)), tuple(device.process_index for device in mesh.devices.flat)
-    description = Description(str(shape), kernels, platform, options.quantize, *placement)
+    description = Description(str(shape), kernels, platform, options.quantize, *placement, network.kv_format)
     network.links.connect()
 
     def start() -> DeviceRunner:
@@ -107,7 +107,7 @@ def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -
         log_imports(saved.source.name, [saved.info(name) for name in names if name in saved.declared], options.quantize)
     loader = Loader(tensors, plan_formats(model, stored.__getitem__, options), plan, kernels, mesh)
     network = Network(model, plan, kernels, links, mesh, platform, options.dtype == "float32", loader, alike)
-    return network, hosts.together(loader.load)
+    return replace(network, kv_dtype=options.kv_dtype), hosts.together(loader.load)
 
 
 def _load_draft(opened: OpenedModel, mesh: Mesh) -> Loaded | None:

@@ -59,6 +59,7 @@ def _open_draft(options: Options, name: str, source: Source | None) -> OpenedMod
     with about_the_draft():
         source = source or open_source(name)
         own = Options(name, quantize=source.quantize or "int8", kernels=options.kernels, threads=options.threads)
+        own = replace(own, kv_dtype=options.kv_dtype)
         return OpenedModel(own, source, with_stored_formats(read_config(source.file), source))
 
 

@@ -22,6 +22,7 @@ CASES = {
     "float32": (tiny.LLAMA, {"dtype": "float32"}),
     "int8-window": (tiny.LLAMA | WINDOWED | WIDE, {"quantize": "int8"}),
     "bloom-2x2": (tiny.BLOOM, {"dtype": "float32", "mesh": "2x2"}),
+    "int8-cache": (tiny.LLAMA | WINDOWED, {"kv_dtype": "int8", "mesh": "2x2", "links": "native"}),
     "int4": (tiny.LLAMA, {"quantize": "int4"}),
     "opt-16-bit": (tiny.OPT, {}),
     "xla-window": (tiny.LLAMA | WINDOWED, {"dtype": "float32", "kernels": "xla"}),

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from jaxllm import InvalidArgument
 from jaxllm.cli import measure
 from jaxllm.cli.bench import command
+from jaxllm.cli.status import command as status
 
 SMALL = ["--max-step-tokens=4", "--prompt-tokens=6", "--output-tokens=4", "--concurrency=2", "--repeats=1"]
 
@@ -26,7 +27,8 @@ def test_the_figures_agree_with_each_other(bench):
 
 
 def test_the_report_names_the_work(bench):
-    assert "2 clients, 4 requests of 6 tokens in and 4 out" in bench()
+    report = bench("--kv-dtype=int8")
+    assert "2 clients, 4 requests of 6 tokens in and 4 out" in report and "int8 KV cache" in report
 
 
 def test_work_that_cannot_fit_is_refused(bench):
@@ -38,4 +40,5 @@ def test_a_server_is_measured_as_it_is(server, client):
     before = client._status().load.generated_tokens
     report = CliRunner().invoke(command, [f"--server={server.address}", *SMALL[1:]], catch_exceptions=False).stdout
     assert report.startswith("tiny on mesh 2x4") and "bandwidth" not in report
+    assert "float32 KV cache" in report and "float32 KV cache" in CliRunner().invoke(status, [server.address]).output
     assert client._status().load.generated_tokens >= before + 4 * 4

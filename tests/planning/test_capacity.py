@@ -48,7 +48,7 @@ def filled_bytes(params, device):
     [
         {"mesh": "1x1"},
         {"mesh": "3x1", "dtype": "float32", "kernels": "xla"},
-        {"mesh": "2x2", "quantize": "int8"},
+        {"mesh": "2x2", "quantize": "int8", "kv_dtype": "int8"},
         {"mesh": "2x4", "quantize": "int4", "kernels": "xla"},
     ],
     ids=lambda settings: settings["mesh"],
@@ -72,6 +72,11 @@ def test_large_models_have_their_published_size(settings, parameters):
     config = config_of(settings)
     (whole,) = shares(config, Options(dtype="float32"), plan_model(config, parse_mesh("1x1")), "gpu")
     assert (whole.weights, whole.padding, whole.sent) == (4 * parameters, 0, 0)
+
+
+def test_an_int8_cache_holds_nearly_twice_the_tokens():
+    default, small = (choose(hosts(24), kv_dtype=kv_dtype).kv_tokens for kv_dtype in (None, "int8"))
+    assert 1.95 < small / default < 2
 
 
 def test_padding_is_what_no_weight_fills():

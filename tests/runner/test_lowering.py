@@ -40,6 +40,8 @@ CASES = [
     ("llama-70b", "cuda", 1, "int4", "auto"),
     ("llama-70b", "cuda", PREFILL, None, "float32"),
     ("gpt-oss", "cuda", DECODE, None, "auto"),
+    ("llama-70b", "cuda", DECODE, None, "auto", "int8"),
+    *(pytest.param(("gpt-oss", target, PREFILL, None, "auto", "int8"), marks=pytest.mark.slow) for target in TARGETS),
     *(pytest.param(("gpt-oss", target, PREFILL, None, "auto"), marks=pytest.mark.slow) for target in TARGETS),
 ]
 
@@ -60,11 +62,12 @@ class Step(NamedTuple):
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
 def step(request, tmp_path_factory):
-    name, target, tokens, quantize, dtype = request.param
+    name, target, tokens, quantize, dtype, kv_dtype = (*request.param, None)[:6]
     (settings, mesh_name), (platform, kernel_name, kind) = MODELS[name], TARGETS[target]
     folder = tmp_path_factory.mktemp(name)
     (folder / "config.json").write_text(json.dumps(settings))
     flags = f"--mesh {mesh_name} --memory 95GB --platform {platform} --dtype {dtype} --json".split()
+    flags += ["--kv-dtype", kv_dtype] if kv_dtype else []
     reply = CliRunner().invoke(plan_command, [str(folder), *flags, *(["--quantize", quantize] if quantize else [])])
     planned = json.loads(reply.stdout)["meshes"][0]
 
@@ -77,7 +80,9 @@ def step(request, tmp_path_factory):
     )
     params = abstract_params(formats, plan, kernels, mesh)
     layout = choose_layout(config, plan.layers)
-    network = Network(model, plan, kernels, XlaLinks(mesh), mesh, platform, exact=dtype == "float32", layout=layout)
+    network = Network(
+        model, plan, kernels, XlaLinks(mesh), mesh, platform, dtype == "float32", layout=layout, kv_dtype=kv_dtype
+    )
     limits = Limits(PAGES, 8192, 256, PREFILL, shape.stages, layout=layout)
     bucket = next(
         bucket for bucket in buckets(limits, network.width, network.model.config.vocab_size) if bucket.tokens == tokens

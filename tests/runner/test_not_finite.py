@@ -23,7 +23,7 @@ def edited(folder, edit, config=tiny.LLAMA, **options):
 
 
 def not_finite(call, *arguments, **options):
-    with pytest.raises(jaxllm.InvalidArgument, match=r"not finite.*dtype='float32'") as caught:
+    with pytest.raises(jaxllm.InvalidArgument, match=r"not finite.*kv_dtype='bfloat16'.*dtype='float32'") as caught:
         call(*arguments, **options)
     assert caught.value.code == "not_finite"
 
@@ -34,6 +34,7 @@ def not_finite(call, *arguments, **options):
         {"dtype": "float32"},
         {"kernels": "xla", "mesh": "2x2", "sync_dtype": "int8"},
         pytest.param({"kernels": "pallas"}, marks=pytest.mark.slow),
+        pytest.param({"kv_dtype": "int8"}, marks=pytest.mark.slow),
         pytest.param({"mesh": "3x2", "sync_dtype": "bfloat16"}, marks=pytest.mark.slow),
     ],
     ids=str,

@@ -372,7 +372,7 @@ class Worker(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., devices: _Optional[int] = ..., first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., step_seconds: _Optional[float] = ...) -> None: ...
 
 class Runtime(_message.Message):
-    __slots__ = ("mesh", "platform", "kernels", "quantize", "max_context", "max_running", "vocab_size", "stage_layers", "device_processes")
+    __slots__ = ("mesh", "platform", "kernels", "quantize", "max_context", "max_running", "vocab_size", "stage_layers", "device_processes", "kv_dtype")
     MESH_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
@@ -382,6 +382,7 @@ class Runtime(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     STAGE_LAYERS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
     mesh: str
     platform: str
     kernels: str
@@ -391,7 +392,8 @@ class Runtime(_message.Message):
     vocab_size: int
     stage_layers: _containers.RepeatedScalarFieldContainer[int]
     device_processes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, mesh: _Optional[str] = ..., platform: _Optional[str] = ..., kernels: _Optional[str] = ..., quantize: _Optional[str] = ..., max_context: _Optional[int] = ..., max_running: _Optional[int] = ..., vocab_size: _Optional[int] = ..., stage_layers: _Optional[_Iterable[int]] = ..., device_processes: _Optional[_Iterable[int]] = ...) -> None: ...
+    kv_dtype: str
+    def __init__(self, mesh: _Optional[str] = ..., platform: _Optional[str] = ..., kernels: _Optional[str] = ..., quantize: _Optional[str] = ..., max_context: _Optional[int] = ..., max_running: _Optional[int] = ..., vocab_size: _Optional[int] = ..., stage_layers: _Optional[_Iterable[int]] = ..., device_processes: _Optional[_Iterable[int]] = ..., kv_dtype: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "kv_tokens", "kv_tokens_used", "kv_tokens_cached", "steps", "preemptions", "prompt_tokens", "cached_tokens", "generated_tokens")

@@ -69,7 +69,8 @@ def test_each_tensor_keeps_its_format_and_the_planner_knows(llama):
 @pytest.mark.parametrize(
     ("config", "mesh", "kernels"),
     [
-        (None, "2x3", "xla"),
+        (None, "2x2", "xla"),
+        pytest.param(None, "2x3", "xla", marks=pytest.mark.slow),
         (CONFIGS["qwen3_moe"], "2x2", "native"),
         pytest.param(None, "3x1", "native", marks=pytest.mark.slow),
         pytest.param(CONFIGS["qwen3_moe"], "3x2", "xla", marks=pytest.mark.slow),
@@ -77,12 +78,8 @@ def test_each_tensor_keeps_its_format_and_the_planner_knows(llama):
     ],
 )
 def test_logits_on_a_mesh(tmp_path, llama, config, mesh, kernels):
-    """With `quantize` set, float32 leaves quantized tensors as they are."""
     model, twin = write_mixed(tmp_path, config) if config else llama
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxllm.weights.formats.quantized_format", lambda *_: BFLOAT16)
-        llm = jaxllm.LLM(model, mesh=mesh, kernels=kernels, dtype="float32", quantize="int8", **SMALL)
-    with llm:
+    with jaxllm.LLM(model, mesh=mesh, kernels=kernels, kv_dtype="float32", **SMALL) as llm:
         expected = reference_logits(twin, IDS)
         error = abs(llm.logits(IDS) - expected)
     assert np.median(error) < 0.03 * expected.std() if kernels == "native" else error.max() < 1e-3

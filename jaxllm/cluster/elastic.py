@@ -7,7 +7,6 @@ a cycle of `_form`, `_watch` and `_disband`.
 
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections import Counter
@@ -28,6 +27,7 @@ from jaxllm.mesh.hosts import describe_error
 from jaxllm.planning.sizing import check_context
 from jaxllm.runner.opening import open_model, open_tokenizer
 from jaxllm.runner.startup import make_engine
+from jaxllm.weights.locate import is_local
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +57,11 @@ class ElasticPolicy:
         check_context(options, self._config)
         if options.adapter:
             leader.shared["adapter"] = share_adapter(options.adapter)
-        if options.draft_model and os.path.isdir(os.path.expanduser(options.draft_model)):
+        if options.draft_model and is_local(options.draft_model):
             leader.shared["draft_model"] = share(options.draft_model)
         self._draft_bytes = opened.draft_bytes
         version = source.folder.root.name  # type: ignore[attr-defined]
-        if os.path.isdir(os.path.expanduser(options.model)):
+        if is_local(options.model):
             leader.shared["model"] = share(options.model)
         elif "://" in options.model:  # an upload may be replaced, and a branch may move, while workers come and go
             self._digest = version

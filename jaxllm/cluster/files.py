@@ -16,7 +16,8 @@ from jaxllm.mesh.net.channel import Channel
 from jaxllm.models.quantization import OWN_FILES
 from jaxllm.weights.checkpoint import MANIFEST, WEIGHTS
 from jaxllm.weights.folder import Folder, is_inside
-from jaxllm.weights.locate import open_folder
+from jaxllm.weights.gguf.naming import parts
+from jaxllm.weights.locate import find_model, open_folder
 from jaxllm.weights.mirror import Interrupted, Mirror
 from jaxllm.weights.pretrained import WEIGHT_FILES, find_weights
 
@@ -27,9 +28,13 @@ _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safet
 
 def share(name: str) -> SharedFolder:
     """The files of a local model that a runner reads. Whatever else lies there stays private."""
-    root, files = _root(name), list(_NAMES)
+    folder = find_model(name)
+    root, files = folder.root, list(_NAMES)
+    if folder.gguf:
+        stamps = {file: stamp for file in parts(folder.gguf) if (stamp := _stamp(root / file))}
+        return SharedFolder(folder.name, stamps, folder.gguf)
     with suppress(JaxllmError):
-        files += filter(None, [find_weights(Folder(name, root))])
+        files += filter(None, [find_weights(folder)])
     for index in dict.fromkeys(files):
         if index.endswith(".index.json") and (root / index).is_file():
             with suppress(JaxllmError, LookupError, AttributeError):  # the loader says what is wrong with it
@@ -71,14 +76,15 @@ def send_bytes(channel: Channel, read: Read, folders: Mapping[str, SharedFolder]
 def open_shared(option: str, shared: SharedFolder, connect: Callable[[], Channel]) -> Folder:
     """This host's own folder of that name, if it has the very same files. Otherwise the leader's."""
     root = _root(shared.name)
-    if all(_stamp(root / file) == stamp for file, stamp in shared.files.items()):
-        return Folder(shared.name, root)
-    return _LeaderFolder(option, shared, connect)
+    same = all(_stamp(root / file) == stamp for file, stamp in shared.files.items())
+    folder = Folder(shared.name, root) if same else _LeaderFolder(option, shared, connect)
+    folder.gguf = shared.gguf
+    return folder
 
 
 def open_pinned(model: str, revision: str | None, digest: str | None) -> Folder:
     """A model that each worker downloads itself. A URL's cache is named by the digest of its manifest."""
-    folder = open_folder(model, revision)
+    folder = find_model(model, revision)
     if digest and folder.root.name != digest:
         raise Unavailable(f"{folder.name} has been replaced since the leader started; restore it or restart the leader")
     return folder

@@ -113,6 +113,7 @@ class SharedFolder(Message, frozen=True):
 
     name: str
     files: dict[str, tuple[Natural, int]]  # size and time of change
+    gguf: str | None = None  # the first of them, if the model is a GGUF one
 
 
 class Build(Message, frozen=True):

@@ -40,6 +40,7 @@ def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
         **{f"the model's {name}": _brief(value) for name, value in vars(opened.config).items()},
         "adapter": _brief(tensors.checksum()) if isinstance(tensors, AdaptedTensors) else "none",
         "the model's commit on the hub": folder.commit,
+        "the model's file on the hub": folder.commit and folder.gguf,
         "the checkpoint at the model's URL": folder.manifest_digest,
         "whether the model's weights have a head of their own": str(not saved.model.config.tie_word_embeddings),
         **{f"the model's weights in {name}": _checksum(saved, name, parts) for name, parts in _compared(saved)},

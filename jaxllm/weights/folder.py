@@ -14,6 +14,7 @@ LFS_POINTER = b"version https://git-lfs"
 class Folder:
     commit: str | None = None  # on the hub
     manifest_digest: str | None = None  # behind a URL
+    gguf: str | None = None  # the first file of the model, if that is a GGUF one
 
     def __init__(self, name: str, root: Path) -> None:
         self.name = name
@@ -32,8 +33,9 @@ class Folder:
         return Unavailable(f"cannot store {self.name} in {self.root}: {error}; free some space, or set HF_HOME")
 
     def listing(self) -> list[str]:
-        """The names at the top level, as far as they can be told. Only messages depend on it."""
-        return sorted(path.name for path in self.root.glob("*"))
+        """The names at the top level, and the GGUF files one below it, as far as they can be told."""
+        paths = (*self.root.glob("*"), *self.root.glob("*/*.gguf"))
+        return sorted(path.relative_to(self.root).as_posix() for path in paths)
 
     def size(self, file: str) -> int | None:
         """The size in bytes, or None if the model has no such file."""

@@ -33,8 +33,9 @@ COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 class Hub(Mirror):
     commit: str
 
-    def __init__(self, repo: str, revision: str | None) -> None:
-        self.name, self._revision = repo, revision or "main"
+    def __init__(self, repo: str, revision: str | None, probe: str = "config.json") -> None:
+        """A mirror that gives no list tells the commit when it is asked for the file `probe`."""
+        self.name, self._revision, self._probe = repo, revision or "main", probe
         if not is_inside(self._revision):
             raise InvalidArgument(f"revision must be a branch, a tag or a commit, not {revision!r}")
         self._cache = Path(constants.HF_HUB_CACHE).absolute() / f"models--{repo.replace('/', '--')}"
@@ -43,7 +44,8 @@ class Hub(Mirror):
         super().__init__(repo, self._cache / "snapshots" / self.commit, self._cache / "jaxllm-parts" / self.commit)
 
     def listing(self) -> list[str]:
-        return sorted(self._files) or super().listing()
+        """Offline it is the list that was kept, so that a name means the same file as before."""
+        return sorted(self._files or self._cached()[1]) or super().listing()
 
     def missing(self, file: str) -> JaxllmError:
         if self._offline:
@@ -150,7 +152,7 @@ class Hub(Mirror):
         with self._explained():
             reply = http_backoff("GET", url, headers=_headers(), timeout=timeout, max_retries=retries)
             lacks_api = reply.status_code == 404 and "x-error-code" not in reply.headers
-            if lacks_api and COMMIT.fullmatch(commit := self._commit_with("config.json", self._revision) or ""):
+            if lacks_api and COMMIT.fullmatch(commit := self._commit_with(self._probe, self._revision) or ""):
                 return commit, set()
             hf.hf_raise_for_status(reply)
         with suppress(ValueError, LookupError, TypeError):

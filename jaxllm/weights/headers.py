@@ -38,17 +38,11 @@ class Entry:
         return (math.prod(self.shape[:-1]), self.shape[-1]) if len(self.shape) > 2 else self.shape
 
 
-def gguf_error(file: str) -> InvalidArgument:
-    return InvalidArgument(
-        f"{file} is a GGUF file, which jaxllm does not read; use the original model with --quantize int4 or int8"
-    )
-
-
 def safetensors_entries(folder: Folder, file: str) -> dict[str, Entry]:
     where, size = folder.describe(file), folder.size(file) or 0
     first = folder.head(file, len(LFS_POINTER))
     if first.startswith(b"GGUF"):
-        raise gguf_error(where)
+        raise InvalidArgument(f"{where} is a GGUF file; give its own path as the model")
     start = 8 + int.from_bytes(first[:8], "little")
     if size >= 8 and start > MAX_HEADER:
         raise InvalidArgument(f"{where} is not a safetensors file; {AGAIN}")

@@ -23,7 +23,6 @@ from jaxllm.weights.headers import (
     FLOAT_FORMATS,
     READABLE,
     Entry,
-    gguf_error,
     safetensors_entries,
     torch_bytes,
     torch_entries,
@@ -183,8 +182,6 @@ class Pretrained:
 
     def _no_weights(self) -> Exception:
         others = [file for file in self.folder.listing() if file.endswith((".safetensors", ".bin", ".pth", ".gguf"))]
-        if gguf := [file for file in others if file.endswith(".gguf")]:
-            return gguf_error(self.folder.describe(gguf[0]))
         error = self.folder.missing(WEIGHT_FILES[0])
         found = f"; found {', '.join(others[:3])}" if others else ""
         return type(error)(f"{error} (looked for {', '.join(WEIGHT_FILES)}{found})")

@@ -347,7 +347,7 @@ def test_refusals(server, weights, tmp_path):
     (tmp_path / "gguf").mkdir()
     (tmp_path / "gguf" / "q4.gguf").touch()
     server.folders["b" * 40] = tmp_path / "gguf"
-    with pytest.raises(InvalidArgument, match=r"org/model/q4\.gguf is a GGUF file"):
+    with pytest.raises(InvalidArgument, match=r"org/model/q4\.gguf is truncated"):
         open_source(REPO, "b" * 40)
 
 

@@ -75,7 +75,7 @@ def test_a_column_slice_holds_neither_the_tensor_nor_the_file(tmp_path):
         (lambda data: data[:50], "truncated"),
         (lambda data: b"", "truncated"),
         (lambda data: POINTER, "Git LFS pointer.*git lfs pull"),
-        (lambda data: b"GGUF" + data, "GGUF.*--quantize"),
+        (lambda data: b"GGUF" + data, "is a GGUF file; give its own path"),
         (lambda data: b"<!DOCTYPE html><html>", "not a safetensors file"),
         (lambda data: data.replace(b"{", b"[", 1), "damaged"),
         (lambda data: data.replace(b"[200,70]", b"[200,71]", 1), r"damaged.*shape \[200, 71\]"),
@@ -112,8 +112,8 @@ def test_what_is_not_a_model_folder(tmp_path):
     (tmp_path / "tiny.Q4_0.gguf").write_bytes(b"GGUF")
     (tmp_path / "model.safetensors").touch()
     for model, message in [
-        (tmp_path, r"tiny\.Q4_0\.gguf is a GGUF file"),
-        (tmp_path / "tiny.Q4_0.gguf", "is a GGUF file"),
+        (tmp_path, r"tiny\.Q4_0\.gguf is truncated"),
+        (tmp_path / "absent.gguf", "there is no file"),
         (tmp_path / "model.safetensors", "is a file; give the folder"),
         (f"{tmp_path}/absent", "there is no folder"),
         ("./absent", "there is no folder"),

@@ -60,7 +60,10 @@ def _rules(name: str, value: Any) -> tuple[tuple[str, str | None], ...]:
 @dataclass(frozen=True)
 class Options:
     model: str = option(
-        DEFAULT_MODEL, "A hub id, a Hugging Face folder or a converted checkpoint.", _text, checks_none=True
+        DEFAULT_MODEL,
+        "A hub id, a Hugging Face folder, a GGUF file or a converted checkpoint.",
+        _text,
+        checks_none=True,
     )
     _: KW_ONLY
     mesh: Any = option(None, "STAGESxTENSOR, such as 2x4. By default it is chosen for the devices found.", _mesh)

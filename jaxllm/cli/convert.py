@@ -9,6 +9,7 @@ import click
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import public_name
 from jaxllm.kernels.formats import QUANTIZED
+from jaxllm.weights.gguf.naming import stem
 from jaxllm.weights.locate import open_source
 
 
@@ -42,4 +43,4 @@ def _short_name(model: str) -> str:
     path = Path(os.path.abspath(os.path.expanduser(model)))
     if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
         return path.parent.parent.name.rpartition("--")[2]  # the folder itself is named for a commit
-    return path.name
+    return stem(path.name)

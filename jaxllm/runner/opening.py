@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.options import Options
+from jaxllm.base.options import Options, public_name
 from jaxllm.engine.intake import Intake
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.generation_defaults import warn_of_generation_defaults
@@ -17,7 +17,7 @@ from jaxllm.text.adapter_tokenizer import load_adapted_tokenizer
 from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
 from jaxllm.weights.adapter import AdaptedTensors
 from jaxllm.weights.adapter_config import open_adapter
-from jaxllm.weights.locate import open_source
+from jaxllm.weights.locate import find_tokenizer, open_source
 from jaxllm.weights.published import with_stored_formats
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import SavedTensors, Tensors
@@ -101,7 +101,6 @@ def _own_tokenizer(opened: OpenedModel) -> Tokenizer | None:
         return load_adapted_tokenizer(opened.source.file, open_adapter(options.adapter).file, options.chat_template)
     if options.tokenizer is None:
         return load_tokenizer(opened.source.file, options.chat_template)
-    source = open_source(options.tokenizer)
-    if (tokenizer := load_tokenizer(source.file, options.chat_template)) is None:
-        raise InvalidArgument(f"tokenizer {source.name!r} has no tokenizer.json or tokenizer.model")
+    if (tokenizer := load_tokenizer(find_tokenizer(options.tokenizer), options.chat_template)) is None:
+        raise InvalidArgument(f"tokenizer {public_name(options.tokenizer)!r} has no tokenizer.json or tokenizer.model")
     return tokenizer

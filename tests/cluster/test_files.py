@@ -11,10 +11,11 @@ from jaxllm.base.errors import Unavailable
 from jaxllm.cluster.files import open_pinned, open_shared, send_bytes, share, share_adapter
 from jaxllm.cluster.messages import Failed, Read
 from jaxllm.mesh.net.handshake import Listener, connect
-from jaxllm.weights.locate import open_source, source_in
+from jaxllm.weights.locate import is_local, open_source, source_in
 from jaxllm.weights.source import Slice
 from tests.weights.conftest import server  # noqa: F401
 from tests.weights.file_server import COMMIT, REPO
+from tests.weights.gguf.rewriting import rewrite
 from tests.weights.packed.samples import in_early_form
 
 CHECKPOINT = Path(__file__).parents[1] / "weights" / "version-1" / "bfloat16"
@@ -106,3 +107,16 @@ def test_a_replaced_url_is_refused_and_leaves_nothing_in_the_cache(server, tmp_p
         with pytest.raises(Unavailable, match="replaced while it was being read"):
             read()
     assert [path.name for path in cache.iterdir()] == ["jaxllm.json"]
+
+
+def test_of_a_gguf_model_only_its_own_parts_are_shared(leader, tmp_path):
+    folder = rewrite(tmp_path / "models" / "tiny-Q4_K_M.gguf", split_max_tensors=10).parent
+    for other in ("tiny-Q8_0.gguf", "config.json"):
+        (folder / other).write_text("private")
+    for model in (f"{folder}:Q4_K_M", folder / "tiny-Q4_K_M-00002-of-00002.gguf"):
+        assert is_local(str(model))
+        shared, call, _ = leader(model)
+        assert list(shared.files) == [f"tiny-Q4_K_M-0000{part}-of-00002.gguf" for part in (1, 2)]
+        for seen in (shared, share(str(model))):  # by a worker that lacks the files, and by one that has them
+            values = source_in(open_shared("model", seen, call)).read(PART)
+            np.testing.assert_array_equal(values, open_source(model).read(PART))

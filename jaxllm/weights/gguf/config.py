@@ -101,7 +101,6 @@ def _particular(config: Mapping[str, Any], settings: Settings, entries: Mapping[
             stack = entries.get("blk.0.ffn_down_exps.weight")
             return {
                 "moe_intermediate_size": settings.size("expert_feed_forward_length", stack and stack.shape[-1]),
-                "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_down.weight" in entries],
                 "norm_topk_prob": True,
             }
         case "gemma2" | "gemma3_text":

@@ -33,6 +33,10 @@ class Entry:
     file: str
     offset: int
 
+    @property
+    def span(self) -> range:
+        return range(self.offset, self.offset + self.nbytes(math.prod(self.shape)))
+
     def nbytes(self, values: int) -> int:
         block, size = GGML_QUANT_SIZES[self.type]
         return values // block * size
@@ -113,7 +117,7 @@ class _Reader:
             whole = 0 not in entry.shape and entry.shape[-1] % GGML_QUANT_SIZES[entry.type][0] == 0
             if not whole or entry.offset < end or entry.offset % alignment:
                 raise ValueError(f"{entry.name:.80} is {entry.type.name} {list(entry.shape)} at byte {entry.offset}")
-            end = entry.offset + entry.nbytes(math.prod(entry.shape))
+            end = entry.span.stop
         if entries and self._size < start + end:
             raise InvalidArgument(f"{self.where} is truncated: it has {self._size} of {start + end} bytes; {AGAIN}")
 

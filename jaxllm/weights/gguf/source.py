@@ -62,8 +62,7 @@ class Gguf:
         return {name: format for name in self._views if (format := self.info(name).format).quantized}
 
     def at_hand(self, name: str) -> bool:
-        view = self._view(name)
-        return all(self.folder.holds(run.entry.file, run.span) for run in view.runs(range(view.shape[0])))
+        return all(self.folder.holds(entry.file, entry.span) for entry in self._view(name).entries)
 
     def info(self, name: str) -> TensorInfo:
         view = self._view(name)
@@ -147,7 +146,8 @@ class Gguf:
             vector = len(View.of(entry).shape) == 1
             if entry.type not in types.FLOATS and (vector or not types.is_readable(entry.type)):
                 refused[name] = entry.type.name
-        for name, type in refused.items():
+        if refused:
+            name, type = min(refused.items())
             raise InvalidArgument(
                 f"{self.name} holds {name:.80} in the type {type}, which jaxllm does not read; "
                 "use a file in another, such as Q4_K_M or Q8_0"

@@ -100,8 +100,6 @@ def make_views(family: Family, settings: Settings, entries: Mapping[str, Entry])
         elif ".ffn_gate_up_exps." in name and len(view.entries) == 2:
             axes = (1, 2, 0) if family.alternating_gate else (1, 0, 2)
             views[name] = arranged(view, 2, view.entries[0].shape[0], -1, axes=axes)
-        elif ".ffn_gate_up_exps." in name and family.alternating_gate:  # written with --fuse-gate-up-exps
-            views[name] = arranged(view, view.entries[0].shape[0], 2, -1, axes=(0, 2, 1))
         elif name.endswith("norm.weight"):
             views[name] = replace(view, shift=family.norm_shift)
         elif name == "output.weight" and "token_embd.weight" in views:  # only Gemma's embedding loses its padding

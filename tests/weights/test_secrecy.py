@@ -14,7 +14,7 @@ from jaxllm.cli.main import main
 from jaxllm.cluster.files import open_pinned
 from jaxllm.weights import url
 from jaxllm.weights.convert import convert
-from jaxllm.weights.locate import open_folder, open_source
+from jaxllm.weights.locate import open_source
 from tests import tiny
 from tests.weights.file_server import COMMIT, REPO, SECRET, FileServer, use_hub
 from tests.weights.folders import whole
@@ -107,10 +107,10 @@ def test_a_mirror_with_a_password(server, fails_discreetly, monkeypatch, fault):
 
 def test_a_url_that_is_wrong(server, converted, fails_discreetly):
     server.folders[COMMIT], good = converted, signed(server)
-    typos = [good + "#x", good + "&name=x.gguf", good.replace("http", "htp"), good.rpartition("@")[2]]
+    typos = [good + "#x", good.replace("?", "/x.gguf?"), good.replace("http", "htp"), good.rpartition("@")[2]]
     for arguments in [*([typo] for typo in typos), [good, "a revision"]]:
         with fails_discreetly():
-            open_folder(*arguments)
+            open_source(*arguments)
 
 
 def test_convert_names_nothing_after_a_signature(server, converted, tmp_path, monkeypatch, capfd):

@@ -99,10 +99,8 @@ def _particular(config: Mapping[str, Any], settings: Settings, entries: Mapping[
             return {"sliding_window": _window(settings, 0)}
         case "qwen3_moe":
             stack = entries.get("blk.0.ffn_down_exps.weight")
-            return {
-                "moe_intermediate_size": settings.size("expert_feed_forward_length", stack and stack.shape[-1]),
-                "norm_topk_prob": True,
-            }
+            size = settings.size("expert_feed_forward_length", stack.shape[-1] if stack else None)
+            return {"moe_intermediate_size": size, "norm_topk_prob": True}
         case "gemma2" | "gemma3_text":
             return _gemma(config, settings)
         case "granite" | "granitemoe":

@@ -63,7 +63,9 @@ def read_header(folder: Folder, file: str) -> Header:
 
 def with_other_parts(folder: Folder, file: str, first: Header) -> Header:
     """The header of a whole model, from that of its first file. Only that one has the metadata."""
-    files, entries, unknown = parts(file), {}, {}
+    files = parts(file)
+    entries: dict[str, Entry] = {}
+    unknown: dict[str, int] = {}
     for index, part in enumerate(files):
         header = read_header(folder, part) if index else first
         number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1

@@ -27,7 +27,7 @@ from jaxllm.weights.source import Slice, TensorInfo
 
 BAND_VALUES = 1 << 19  # worked on at once, so that the temporaries stay in the processor's cache
 _TOKENIZER_FILES = ("tokenizer", "chat_template", "additional_chat_templates/")  # how their names start
-_POOLING = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
+_POOLING: dict[int, str] = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
 
 Convert = Callable[[np.ndarray, GGMLQuantizationType], np.ndarray]
 

@@ -73,6 +73,7 @@ def _half(blocks: np.ndarray, at: int) -> np.ndarray:
 
 def _halves(pairs: np.ndarray) -> np.ndarray:
     """The low four bits of each byte, and then the high ones."""
+    pairs = np.ascontiguousarray(pairs)  # or NumPy would loop over each block's few bytes
     return np.concatenate([pairs & 15, pairs >> 4], axis=-1)
 
 

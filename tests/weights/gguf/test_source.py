@@ -68,6 +68,16 @@ def test_a_type_keeps_its_values(type, monkeypatch):
         np.testing.assert_array_equal(source.decode(part), expected[5:43, 96:-64])
 
 
+@pytest.mark.parametrize("type", [Type.TQ2_0, Type.IQ2_XXS, Type.IQ4_NL, Type.NVFP4])
+def test_other_types_that_the_gguf_package_decodes(tmp_path, type):
+    data = np.random.default_rng(0).integers(48, size=gguf.quant_shape_to_byte_shape((256, 512), type), dtype=np.uint8)
+    source = open_source(rewrite(tmp_path / "other.gguf", tensors={"blk.0.ffn_down.weight": (data, type)}))
+    part = Slice("model.layers.0.mlp.down_proj.weight", range(256), range(32, 288))
+    expected = gguf.dequantize(data, type)[:, 32:288]
+    np.testing.assert_array_equal(source.decode(part), expected)
+    np.testing.assert_allclose(INT8.decode(source.read(part)), expected, atol=abs(expected).max() / 240, rtol=0)
+
+
 def test_a_split_model_is_found_from_any_part_or_its_folder(tmp_path):
     rewrite(tmp_path / "model" / "tiny.gguf", split_max_tensors=8, small_first_shard=True)
     parts, expected = sorted((tmp_path / "model").iterdir()), read_everything(MIXED)

@@ -14,7 +14,6 @@ from jaxllm.runner.facts import model_facts
 from jaxllm.runner.opening import open_model, open_tensors, open_tokenizer
 from jaxllm.weights.gguf.header import FIRST_READ
 from jaxllm.weights.locate import find_model, open_source
-from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Slice
 from tests.weights.file_server import COMMIT, REPO
 from tests.weights.gguf.originals import MIXED, SAMPLES
@@ -68,7 +67,7 @@ def test_a_folders_one_model_and_a_file_with_no_suffix(tmp_path, tiny_llama):
         open_source(f"{folder}:Q4_0")
     shutil.copy(MIXED, folder)
     shutil.copy(MIXED, folder / "mmproj-F16.gguf")
-    assert isinstance(open_source(folder), Pretrained)
+    assert find_model(folder).gguf is None
     (folder / "model.safetensors").unlink()
     for model in folder, shutil.copy(MIXED, tmp_path / "sha256-1234"):
         assert read_config(open_source(model).file).hidden_size == 256

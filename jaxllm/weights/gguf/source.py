@@ -117,7 +117,7 @@ class Gguf:
         first, skipped = divmod(columns.start, block)
         try:
             values = convert(rows[picked, first * size : -(-columns.stop // block) * size], entry.type)
-        except ValueError as error:
+        except InvalidArgument as error:
             raise InvalidArgument(f"{self._where(entry)} is damaged in {entry.name} ({error}); {AGAIN}") from error
         own = format.slice(range(skipped, skipped + len(columns)))
         return values[:, own.start : own.stop]

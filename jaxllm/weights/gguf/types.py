@@ -1,6 +1,6 @@
 """ggml's types: the format that holds each, and its blocks as ours.
 
-The functions take whole blocks, as uint8 [rows, bytes]. They raise ValueError for a scale that is not finite.
+The functions take whole blocks, as uint8 [rows, bytes]. They raise InvalidArgument for a scale that is not finite.
 """
 
 from collections.abc import Callable, Collection
@@ -10,6 +10,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
 
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.blocks import GROUP
 from jaxllm.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, INT4_OFFSET, INT4_SYMMETRIC, INT8, MXFP4, Format
 from jaxllm.weights.levels import Levels
@@ -63,7 +64,7 @@ def decode(data: np.ndarray, type: Type) -> np.ndarray:
 
 def _check(finite: np.ndarray) -> None:
     if not finite.all():
-        raise ValueError("a scale is not finite")
+        raise InvalidArgument("a scale is not finite")
 
 
 def _half(blocks: np.ndarray, at: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxllm.kernels import kv
+from jaxllm.kernels import kv, kv_formats
 from jaxllm.kernels.blocks import GROUP, zero_point
 from jaxllm.kernels.formats import INT4, INT4_OFFSET, INT8, MXFP4, Format, Layout
 from jaxllm.kernels.groups import Product, by_group
@@ -76,9 +76,11 @@ class XlaKernels:
     def cache(
         self, layers: int, pages: int, kv_heads: int, page_size: int, head_dim: int, format: str
     ) -> jax.ShapeDtypeStruct:
-        dtype = kv.CPU_DTYPES[format] if self.platform == "cpu" else jnp.dtype(format)
+        dtype = kv_formats.CPU_DTYPES[format] if self.platform == "cpu" else jnp.dtype(format)
         # A key and its value lie side by side: a TPU pads the last dimension to 128, which two heads of 64 fill.
-        return jax.ShapeDtypeStruct((layers, pages, kv_heads, page_size, kv.entry_size(format, head_dim)), dtype)
+        return jax.ShapeDtypeStruct(
+            (layers, pages, kv_heads, page_size, kv_formats.entry_size(format, head_dim)), dtype
+        )
 
     def attention(
         self,
@@ -93,7 +95,7 @@ class XlaKernels:
     ) -> tuple[jax.Array, jax.Array]:
         if rotation is not None:
             q, k = rotate(q, rotation), rotate(k, rotation)
-        if kv.format_of(cache) == "int8":
+        if kv_formats.format_of(cache) == "int8":
             q, k = kv.spread(q).astype(q.dtype), kv.spread(k)
         cache = _store(cache, layer, batch, kv.encode(k, v, cache))
         return self.attend(q, cache, layer, batch, scoring), cache

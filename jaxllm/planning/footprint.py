@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 from jaxllm.base.options import Options
 from jaxllm.kernels.formats import FORMATS, INT8, Format
-from jaxllm.kernels.kv import entry_bytes, kv_format
+from jaxllm.kernels.kv_formats import entry_bytes, kv_format
 from jaxllm.kernels.native.packing import packed_shape
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.config import ModelConfig

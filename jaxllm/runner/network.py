@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxllm.base.mesh_shape import STAGE
 from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, PageLayout
 from jaxllm.kernels.interface import Kernels
-from jaxllm.kernels.kv import kv_format
+from jaxllm.kernels.kv_formats import kv_format
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.decoder import Decoder

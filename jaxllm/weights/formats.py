@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from jaxllm.base.options import Options
 from jaxllm.kernels.formats import FLOAT32, FORMATS, INT8, Format
 from jaxllm.models.declarations import Declaration
-from jaxllm.models.decoder import Decoder
+
+if TYPE_CHECKING:
+    from jaxllm.models.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Stack:
 Formats = Mapping[str, tuple[Stack, ...]]  # of each parameter. Several stacks make a `Mixed`, in this order
 
 
-def plan_formats(model: Decoder, stored: Callable[[str], Format], options: Options) -> Formats:
+def plan_formats(model: "Decoder", stored: Callable[[str], Format], options: Options) -> Formats:
     """`stored` gives the format of a tensor, on whichever host it is."""
     layers = range(model.config.num_hidden_layers)
     return {path: tuple(_stacks(each, layers, stored, options)) for path, each in model.declarations().items()}

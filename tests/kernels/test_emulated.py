@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxllm.engine.step import ROW, SAMPLE
-from jaxllm.kernels import kv
+from jaxllm.kernels import kv_formats
 from jaxllm.kernels.blocks import BLOCK_BYTES, quantize
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
@@ -50,7 +50,7 @@ class Emulated(NativeKernels):
 
     def attention(self, q, k, v, cache, layer, batch, rotation, scoring):
         rotation = np.zeros((0, 2, 0)) if rotation is None else rotation
-        format = library.FORMAT_CODES.index(kv.format_of(cache))
+        format = library.FORMAT_CODES.index(kv_formats.format_of(cache))
         sizes = format, *batch.page_tables.shape, q.shape[1], *k.shape[1:], rotation.shape[2]
         scores = scoring.slopes, np.zeros(0) if scoring.sinks is None else scoring.sinks, np.float32(scoring.cap)
         arrays = q, k, v, rotation, *scores, batch.starts, batch.positions, batch.page_tables, cache[layer]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels import kv
+from jaxllm.kernels import kv_formats
 from jaxllm.kernels.formats import Layout
 from jaxllm.kernels.interface import Batch, Matrix, Scoring
 from jaxllm.kernels.native import library, packing
@@ -77,8 +77,8 @@ class NativeKernels:
                 f"the native kernels need pages of {PAGE} tokens and a head_dim from 2 to {MAX_HEAD_DIM}; "
                 f"got {page_size} and {head_dim}. Use kernels='xla'"
             )
-        shape = layers, pages, kv_heads, PAGE * kv.entry_size(format, head_dim)
-        return jax.ShapeDtypeStruct(shape, kv.CPU_DTYPES[format])
+        shape = layers, pages, kv_heads, PAGE * kv_formats.entry_size(format, head_dim)
+        return jax.ShapeDtypeStruct(shape, kv_formats.CPU_DTYPES[format])
 
     def attention(
         self,
@@ -101,7 +101,7 @@ class NativeKernels:
             _floats(np.zeros(0) if scoring.sinks is None else scoring.sinks),
             _ints(scoring.window),
             path=self.path,
-            format=np.int32(library.FORMAT_CODES.index(kv.format_of(cache))),
+            format=np.int32(library.FORMAT_CODES.index(kv_formats.format_of(cache))),
             cap=np.float32(scoring.cap),
             threads=np.int32(self.threads),
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from jaxllm.kernels import kv
+from jaxllm.kernels import kv_formats
 from jaxllm.kernels.interface import SMALL_STEP, Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention, tile_rows
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, GroupedCase, LinearCase
@@ -41,7 +41,7 @@ class PallasKernels(XlaKernels):
     def attend(self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, scoring: Scoring) -> jax.Array:
         (tokens, heads, head_dim), inputs = q.shape, (q, cache, layer, batch, scoring)
         case = AttentionCase(heads, cache.shape[2], head_dim, q.dtype.name, _TOKENS_FOR_ROWS[tile_rows(tokens)])
-        case = replace(case, kv_format=kv.format_of(cache))
+        case = replace(case, kv_format=kv_formats.format_of(cache))
         if not self._may_use(replace(case, cap=scoring.cap, sinks=scoring.sinks is not None)):
             return super().attend(*inputs)
         suits_cudnn = tokens >= MIN_TOKENS and case.dtype == "bfloat16" and head_dim <= 128 and head_dim % 8 == 0

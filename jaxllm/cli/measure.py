@@ -20,6 +20,7 @@ from jaxllm.base.mesh_shape import TENSOR, MeshShape
 from jaxllm.base.options import Options, public_name
 from jaxllm.base.progress import progress
 from jaxllm.planning.capacity import plan_model, shares
+from jaxllm.weights.adapter import saved_tensors
 
 PERCENTILES = (50, 90, 99)
 _PROBE_BYTES = 1 << 30  # well beyond a processor's caches
@@ -49,7 +50,8 @@ def measure(llm: LLM, options: Options, work: Workload) -> dict[str, Any]:
     runner.compile_all(heads=False)  # which shapes the load test meets depends on its timing
     with progress("Measuring"):
         rates, bandwidth = _rates(llm, work, llm.config.vocab_size), memory_bandwidth(llm, options.threads)
-    config, held = llm.config, replace(options, quantize=runner.description.quantize)
+    converted_to = saved_tensors(runner.network.loader.tensors).source.quantize
+    config, held = llm.config, replace(options, quantize=options.quantize or converted_to)
     read = shares(config, held, plan_model(config, MeshShape(1, 1)), runner.description.platform)[0].read
     return {
         "model": public_name(options.model),

@@ -16,7 +16,7 @@ from jaxllm.base.sizes import format_size, parse_rate, parse_seconds, parse_size
 from jaxllm.cli.flags import flags, model_options
 from jaxllm.mesh.net.survey import Link
 from jaxllm.planning.capacity import USABLE, Device, Placement, choose_mesh, place, possible_shapes, roomier
-from jaxllm.planning.footprint import float_format
+from jaxllm.planning.footprint import float_format, quantization
 from jaxllm.planning.speed import STREAMS, Cluster, Pace, decode_rate, quickest
 from jaxllm.runner.opening import open_model
 
@@ -24,7 +24,7 @@ MAX_DEVICES = 1024
 _GFLOPS = 5e8  # a weight times a token is two operations
 _CPU_PACE, _ACCELERATOR_PACE = Pace(2e10, 1e11), Pace(1e12, 5e13)
 _USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers partition_rules"
-_USED += " kv_dtype sync_dtype revision draft_model"
+_USED += " kv_dtype sync_dtype revision adapter draft_model"
 _COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "read/token", "KV/token", "KV tokens", "sent/token", "")
 
 
@@ -97,11 +97,9 @@ def command(
         report = {"recommended": str(best.shape) if best else None, "meshes": meshes}
         click.echo(json.dumps(report | {"roomier": _as_json(other[0], devices) if other else None}, indent=2))
     else:
-        held = options.quantize or float_format(config, options).name
+        held = quantization(config, options) or float_format(config, options).name
         if held == "bfloat16" and not config.dtype:
             held = "16-bit weights assumed: its config names no dtype"
-        if not options.quantize and options.dtype != "float32" and config.stored_formats:
-            held = "held as " + " and ".join(sorted({format for _, format in config.stored_formats}))
         click.echo(f"Model:   {public_name(options.model)} ({config.num_hidden_layers} layers, {held})")
         if mixture := config.mixture:
             kept = f", held as {mixture.format}" if mixture.format and held != "float32" else ""

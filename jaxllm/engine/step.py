@@ -183,7 +183,7 @@ class Description:
     mesh: str
     kernels: str
     platform: str
-    quantize: str | None
+    quantize: str | None  # the option, or the formats of a model that came quantized
     stage_layers: tuple[int, ...] = ()  # how many each stage has
     device_processes: tuple[int, ...] = ()  # the process of each device, stage by stage
     kv_dtype: str | None = None  # what the cache is held as, whether that was asked for or not

@@ -38,11 +38,11 @@ class _Stack(nnx.Module):
         self.bias = Weight(None, declaration=biases) if bias else None
 
     def __call__(self, x: jax.Array, chosen: jax.Array, shard: Shard) -> jax.Array:
-        def product(matrix: Matrix, shard: Shard) -> jax.Array:
+        def product(x: jax.Array, matrix: Matrix, shard: Shard) -> jax.Array:
             return shard.kernels.grouped(x, matrix, shard.slots_of_experts(chosen), shard.plan.splits["experts"].width)
 
         shard = shard.only_in(self.weight.declaration.layers)
-        y = shard.through(self.weight.get_value(), product)
+        y = shard.through(x, self.weight.get_value(), product)
         if self.bias is None:
             return y
         slots = shard.slots_of_experts(chosen)

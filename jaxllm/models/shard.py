@@ -39,25 +39,27 @@ class Shard:
         first = self.layer - self.slot if self.first is None else self.first
         return replace(self, slot=before[self.layer] - before[first], first=first)
 
-    def through(self, weight: Matrix | Mixed, product: Callable[[Matrix, "Shard"], jax.Array]) -> jax.Array:
+    def through(
+        self, x: jax.Array, weight: Matrix | Mixed, product: Callable[[jax.Array, Matrix, "Shard"], jax.Array]
+    ) -> jax.Array:
         """The outputs of `product` for the stacks that hold the running layer's matrix, end to end."""
         if isinstance(weight, Matrix):
-            return product(weight, self)
+            return product(x, weight, self)
 
-        def of_kind(kind: tuple[int, ...] | None) -> jax.Array:
+        def of_kind(kind: tuple[int, ...] | None, x: jax.Array) -> jax.Array:
             own = [matrix for matrix, layers in zip(weight.matrices, weight.layers, strict=True) if layers == kind]
-            return jnp.concatenate([product(matrix, self.only_in(kind)) for matrix in own], axis=-1)
+            return jnp.concatenate([product(x, matrix, self.only_in(kind)) for matrix in own], axis=-1)
 
         kinds, kind_of_layer = list(dict.fromkeys(weight.layers)), np.zeros(self.plan.layers[-1].stop, np.int32)
         for index, kind in enumerate(kinds):
             kind_of_layer[list(kind or ())] = index
-        return lax.switch(jnp.asarray(kind_of_layer)[self.layer], [partial(of_kind, kind) for kind in kinds])
+        return _switch(jnp.asarray(kind_of_layer)[self.layer], [partial(of_kind, kind) for kind in kinds], x)
 
     def linear(self, x: jax.Array, weight: Matrix | Mixed, columns: str) -> jax.Array:
         """float32 x @ weight.T, summed over the stage if the axis `columns` is divided."""
 
         def product(x: jax.Array, live: jax.Array) -> jax.Array:
-            return self.through(weight, lambda matrix, shard: shard._product(x, matrix, columns, live))
+            return self.through(x, weight, lambda x, matrix, shard: shard._product(x, matrix, columns, live))
 
         return (
             self.links.all_reduce(product, x, self.live, self.dtype)
@@ -121,3 +123,17 @@ class Shard:
         head = jnp.int32(len(matrix.parts[0]) - 1)
         padded = self.links.all_gather(self.kernels.linear(x, matrix, head, self.live), self.live)
         return padded[:, : self.plan.splits["vocab"].size]
+
+
+def _switch(index: jax.Array, branches: Sequence[Callable[[jax.Array], jax.Array]], x: jax.Array) -> jax.Array:
+    """With its own gradient: JAX's would have each branch return its stack of weights for later, and so copy it."""
+
+    @jax.custom_vjp
+    def switch(x: jax.Array) -> jax.Array:
+        return lax.switch(index, branches, x)
+
+    def backward(x: jax.Array, grad: jax.Array) -> tuple:
+        return lax.switch(index, [lambda branch=branch: jax.vjp(branch, x)[1](grad) for branch in branches])
+
+    switch.defvjp(lambda x: (switch(x), x), backward)
+    return switch(x)

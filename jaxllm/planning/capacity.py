@@ -268,9 +268,12 @@ def _too_large(
         return need / max(memory, 1), need, memory, placement.shape, placement.needed
 
     _, need, memory, shape, tokens = min(map(fullest, tried), key=lambda found: found[0])
-    whole = shares(config, options, plan_model(config, MeshShape(1, 1)), devices[0].platform)[0]
+    whole, smallest = (
+        shares(config, each, plan_model(config, MeshShape(1, 1)), devices[0].platform)[0]
+        for each in (options, replace(options, quantize="int4"))
+    )
     ways = ["add devices or memory"]
-    if options.quantize != "int4":
+    if smallest.weights < whole.weights:  # what came quantized stays as it is
         ways.append("quantize to " + ("int4" if options.quantize else "int8 or int4"))
     if tokens > PAGE_SIZE:
         ways.append("lower kv_cache_tokens and max_context")

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import NormalDist
 
 from jaxllm.base.options import Options
@@ -29,6 +30,14 @@ def expected_formats(config: ModelConfig, options: Options) -> Formats:
         experts = (name for name, tensor in declared_tensors(model).items() if tensor.experts and tensor.role)
         stored = dict.fromkeys(experts, config.mixture.format) | stored
     return plan_formats(model, lambda name: FORMATS[stored.get(name, plain.name)], options)
+
+
+def quantization(config: ModelConfig, options: Options) -> str | None:
+    """For people to read: `options.quantize`, unless the files came quantized otherwise, and then the formats held."""
+    formats = expected_formats(config, options)
+    if formats == expected_formats(replace(config, stored_formats=()), options):
+        return options.quantize
+    return " and ".join(sorted({each.format.name for own in formats.values() for each in own if each.format.quantized}))
 
 
 class Footprint:

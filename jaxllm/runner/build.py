@@ -1,5 +1,6 @@
 """From options to a runner: mesh, plan, kernels, weights, KV pool."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from jaxllm.mesh.devices import free_memory
 from jaxllm.mesh.hosts import Hosts, all_hosts
 from jaxllm.mesh.plan import plan_shards
 from jaxllm.mesh.select import select_links
+from jaxllm.planning.footprint import quantization
 from jaxllm.planning.paging import choose_layout
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
 from jaxllm.runner.compile_cache import enable_compile_cache, replace_damaged_entries
@@ -35,6 +37,8 @@ from jaxllm.weights.load import Loader, local_names
 from jaxllm.weights.params import Params
 from jaxllm.weights.published import log_imports
 from jaxllm.weights.tensors import Tensors
+
+log = logging.getLogger(__name__)
 
 Loaded = tuple[Network, Params]
 
@@ -69,7 +73,8 @@ def build_runner(
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving, network.layout)
     limits = replace(limits, draft_context=min(draft_context, limits.max_context))
     placement = tuple(map(len, network.plan.layers)), tuple(device.process_index for device in mesh.devices.flat)
-    description = Description(str(shape), kernels, platform, options.quantize, *placement, network.kv_format)
+    held = quantization(config, options)
+    description = Description(str(shape), kernels, platform, held, *placement, network.kv_format)
     network.links.connect()
 
     def start() -> DeviceRunner:
@@ -105,6 +110,10 @@ def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -
     if options.quantize or options.dtype != "float32":
         saved = saved_tensors(tensors)
         log_imports(saved.source.name, [saved.info(name) for name in names if name in saved.declared], options.quantize)
+        if widened := sum(name in saved.declared and stored[name] != saved.format(name) for name in names):
+            log.warning(
+                "widened the %d four-bit tensors that the adapter changes to int8, to keep their values", widened
+            )
     loader = Loader(tensors, plan_formats(model, stored.__getitem__, options), plan, kernels, mesh)
     network = Network(model, plan, kernels, links, mesh, platform, options.dtype == "float32", loader, alike)
     return replace(network, kv_dtype=options.kv_dtype), hosts.together(loader.load)

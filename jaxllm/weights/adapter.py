@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import FLOAT32, INT4, INT4_OFFSET, INT4_SYMMETRIC, INT8, Format
+from jaxllm.kernels.formats import FLOAT32, FORMATS, INT4, INT4_OFFSET, INT4_SYMMETRIC, INT8, Format
 from jaxllm.models.registry import build_model
 from jaxllm.weights.adapter_config import MERGE, AdapterConfig, open_adapter
 from jaxllm.weights.declared import DeclaredTensor, declared_tensors
@@ -70,10 +70,18 @@ class AdaptedTensors(Tensors):
         return digest.hexdigest()
 
     def format(self, name: str) -> Format:
+        return self._held_in(name, self.base.format(self._origins[name]))
+
+    def stored_formats(self) -> tuple[tuple[str, str], ...]:
+        """Those of the base's config, as `format` will give them. No file of weights is opened."""
+        stored = dict(self.base.model.config.stored_formats)
+        own = {name: stored.get(self._origins[name]) for name in self.declared}
+        return tuple((name, self._held_in(name, FORMATS[format]).name) for name, format in own.items() if format)
+
+    def _held_in(self, name: str, stored: Format) -> Format:
         """Rounding to four bits again would lose what calibration or another tool had gained."""
-        info = self.base.info(self._origins[name])
-        fitted = info.format in (INT4_SYMMETRIC, INT4_OFFSET) or (info.format == INT4 and info.calibrated)
-        return INT8 if fitted and name in self._changes else info.format
+        calibrated = stored == INT4 and self.base.info(self._origins[name]).calibrated
+        return INT8 if name in self._changes and (calibrated or stored in (INT4_SYMMETRIC, INT4_OFFSET)) else stored
 
     def fetch(self, slices: Sequence[Slice]) -> None:
         self.base.fetch([self._in_base(part) for part in slices])

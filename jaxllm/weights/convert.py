@@ -6,25 +6,26 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore
 from filelock import FileLock, Timeout
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.progress import progress
-from jaxllm.kernels.formats import Format
+from jaxllm.kernels.formats import INT4, Format
 from jaxllm.models.hf_config import read_config
 from jaxllm.models.pooling import POOLING_FILE
 from jaxllm.weights.checkpoint import MANIFEST, UNFINISHED, WEIGHTS, ChunkedTensor, oldest_version, tensorstore_reason
 from jaxllm.weights.declared import DeclaredTensor
 from jaxllm.weights.formats import quantized_format
 from jaxllm.weights.source import Slice, Source
-from jaxllm.weights.tensors import SavedTensors
+from jaxllm.weights.tensors import SavedTensors, Tensors
 
 COPIED_FILES = (
     "config.json",
@@ -45,14 +46,20 @@ SPLIT_BY_COLUMNS = ("out", "down")  # a tensor split cuts these roles by columns
 PIECES = 16  # along that axis, so that a host reads little more than its slice
 MIN_CHUNK_BYTES = 256 << 10
 MAX_CHUNK_BYTES = 4 << 20
+WORK = ".calibration"  # in the folder that is being written. It outlives an interruption
+
+Calibrated = Callable[[str], np.ndarray | None]  # a tensor's int4 blocks, unless no block of the model uses it
+Calibrate = Callable[[Tensors, set[str], Path], Calibrated]  # given the tensors to round, and a folder for its work
 
 
-def convert(source: Source, directory: Path, quantize: str | None = None) -> None:
+def convert(source: Source, directory: Path, quantize: str | None = None, calibrate: Calibrate | None = None) -> None:
     """Write the checkpoint into a new or empty folder. The manifest comes last, and nothing loads without it."""
     if source.quantize and quantize not in (None, source.quantize):
         raise InvalidArgument(
             f"{source.name} is already {source.quantize}; convert the original model to get {quantize}"
         )
+    if calibrate and source.quantize:
+        raise _nothing_to_calibrate(source)
     config = read_config(source.file)
     try:
         with _claim(directory.absolute()) as root:
@@ -63,7 +70,13 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
                 if quantize and tensor.role and not format.quantized:
                     format = quantized_format(quantize, tensor.role)
                 leaves[tensor.saved_name] = _Pending(tensors, name, choose_chunks(tensor, format))
+            rounded = {leaf.name for leaf in leaves.values() if INT4 == leaf.stored.format != tensors.format(leaf.name)}
+            if calibrate and not rounded:
+                raise _nothing_to_calibrate(source)
             tensors.fetch([Slice(name, range(tensor.shape[0])) for name, tensor in tensors.declared.items()])
+            if calibrate:
+                calibrated = calibrate(tensors, rounded, root / WORK)
+                leaves = {name: replace(leaf, calibrated=calibrated) for name, leaf in leaves.items()}
             _save(leaves, root / WEIGHTS, f"Converting {source.name}")
             for name, path in files.items():
                 _write(root / name, path.read_bytes())
@@ -71,6 +84,7 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
                 "format_version": oldest_version(bool(config.mixture), source),
                 "id": uuid.uuid4().hex,
                 "quantize": quantize or source.quantize,
+                **({"calibrated": True} if calibrate else {}),
                 "files": list(files),
                 "tensors": {name: leaf.stored.entry() for name, leaf in leaves.items()},
             }
@@ -78,6 +92,13 @@ def convert(source: Source, directory: Path, quantize: str | None = None) -> Non
             (root / f"{MANIFEST}.draft").replace(root / MANIFEST)
     except OSError as error:
         raise JaxllmError(f"cannot write {directory}: {error}; free some space, or give another folder") from error
+
+
+def _nothing_to_calibrate(source: Source) -> InvalidArgument:
+    return InvalidArgument(
+        f"{source.name} is already quantized, and calibration needs float weights; "
+        "convert the original model, or leave --calibrate out"
+    )
 
 
 def choose_chunks(tensor: DeclaredTensor, format: Format) -> ChunkedTensor:
@@ -99,13 +120,19 @@ class _Pending:
     tensors: SavedTensors
     name: str
     stored: ChunkedTensor
+    calibrated: Calibrated | None = None
 
     def write(self, directory: Path, advance: Callable[[float], None]) -> None:
         array = _wait(tensorstore.open(self.stored.spec(directory), create=True))
         rows, step = self.stored.shape[0], self.stored.chunk[0]
+        blocks = self.calibrated(self.name) if self.calibrated else None
         for start in range(0, rows, step):
             band = range(start, min(start + step, rows))
-            _wait(array[band.start : band.stop].write(self.tensors.read(Slice(self.name, band), self.stored.format)))
+            if blocks is None:
+                values = self.tensors.read(Slice(self.name, band), self.stored.format)
+            else:
+                values = blocks[band.start : band.stop]
+            _wait(array[band.start : band.stop].write(values))
             advance(len(band) * math.prod(self.stored.shape[1:]))
 
 
@@ -147,8 +174,11 @@ def _write(path: Path, data: bytes) -> None:
 
 @contextmanager
 def _claim(directory: Path) -> Iterator[Path]:
-    """Hold a folder that is new, empty or left by a killed conversion, and clear it again on failure."""
-    marker, created = directory / UNFINISHED, not directory.exists()
+    """Hold a folder that is new, empty or left by a killed conversion, and clear it again on failure.
+
+    What a calibration has finished stays until a conversion succeeds, and keeps the folder marked as unfinished.
+    """
+    marker, work, created = directory / UNFINISHED, directory / WORK, not directory.exists()
     taken = InvalidArgument(f"{directory} already exists and is not empty; give another folder, or delete it first")
     if not created and not marker.exists() and (directory.is_file() or any(directory.iterdir())):
         raise taken
@@ -159,16 +189,20 @@ def _claim(directory: Path) -> Iterator[Path]:
         raise InvalidArgument(
             f"another conversion is writing {directory}; wait for it, or give another folder"
         ) from None
-    with lock:
+    with ExitStack() as held:
+        held.callback(lambda: marker.touch() if work.exists() else None)  # some versions of filelock remove it
+        held.enter_context(lock)
         try:
             if (directory / MANIFEST).exists():
                 raise taken
             _clear(directory)
             yield directory
         finally:
-            if not (directory / MANIFEST).exists():
+            if not (finished := (directory / MANIFEST).exists()):
                 _clear(directory)
-            marker.unlink(missing_ok=True)
+            if finished or not any(path.is_file() for path in work.rglob("*")):
+                shutil.rmtree(work, ignore_errors=True)
+                marker.unlink(missing_ok=True)
             if created:
                 with suppress(OSError):
                     directory.rmdir()  # succeeds only after a failure, when it is empty

@@ -4,9 +4,10 @@
 
 #include "attention.h"
 #include "encode.h"
+#include "feedback.h"
 #include "linear.h"
 #include "experts.h"
 #include "rows.h"
 #include "sample.h"
 
-constexpr Path kPath = {sample, linear, attention, take, encode, swiglu, normalize, grouped, route, mix};
+constexpr Path kPath = {sample, linear, attention, take, encode, swiglu, normalize, grouped, route, mix, feed_back};

@@ -72,7 +72,15 @@ int exercise(const Path& path, int kernel, float* out) {
     uint8_t blocks[kBytes];
     path.encode({kInt4, x.data(), trials, blocks, kGroups, 2, 1});
     for (int i = 0; i < kBytes; ++i) out[i] = blocks[i];
-    return kBytes;
+    float* misses = out + kBytes;
+    float shares[kGroup * kGroup], importance[kGroup];
+    for (int i = 0; i < kGroup * kGroup; ++i) shares[i] = x[i % kGroups] / 8, importance[i / kGroup] = 1 + i % 3;
+    std::copy_n(x.data(), kGroups * kGroup, misses);
+    uint16_t scales[kGroups];
+    uint8_t codes[kGroups * kGroup];
+    path.feed_back({misses, shares, importance, trials, scales, codes, kGroups, kGroup, 2, 1});
+    for (int i = 0; i < kGroups * kGroup; ++i) misses[i] += codes[i];
+    return kBytes + kGroups * kGroup;
   }
   if (kernel == kRowWork) {
     path.swiglu({x.data(), out, 2, kRows, 1});

@@ -195,6 +195,12 @@ extern "C" void jaxllm_encode(const char* path, Format format, const float* valu
   find_path(path, std::strlen(path))->encode({format, values, trials, blocks, groups, trial_count, threads});
 }
 
+extern "C" void jaxllm_feed_back(const char* path, float* values, const float* shares, const float* importance,
+                                 const float* trials, uint16_t* scales, uint8_t* codes, int rows, int columns,
+                                 int trial_count, int threads) {
+  find_path(path, std::strlen(path))->feed_back({values, shares, importance, trials, scales, codes, rows, columns, trial_count, threads});
+}
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_linear, linear,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Stack>().Arg<Int>().Arg<Int>().Ret<Floats>()
                                   .Attr<std::string_view>("path").Attr<int32_t>("format").Attr<int32_t>("threads"));

@@ -144,6 +144,16 @@ struct Encode {
   int groups, trial_count, threads;
 };
 
+struct Feedback {
+  float* values;            // [columns, rows]; each is replaced by what its rounding missed
+  const float* shares;      // [columns, columns]: how much of each earlier column's miss a column takes away
+  const float* importance;  // [columns]
+  const float* trials;      // [trial_count, 2]
+  uint16_t* scales;         // [rows, columns / kGroup]
+  uint8_t* codes;           // [rows, columns]
+  int rows, columns, trial_count, threads;
+};
+
 // These three mirror ROW, ADJUSTMENT and SAMPLE in jaxllm/engine/step.py.
 constexpr int kMaxLogprobs = 20;
 
@@ -188,6 +198,7 @@ struct Path {
   void (*grouped)(const Grouped&);
   void (*route)(const Route&);
   void (*mix)(const Mix&);
+  void (*feed_back)(const Feedback&);
 };
 
 extern const Path kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;

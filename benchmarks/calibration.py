@@ -7,12 +7,12 @@ import subprocess
 import sys
 import time
 
-from benchmarks.models import MODELS, RANDOM, load, model_folder, weight_bytes
+from benchmarks.models import CALIBRATED, MODELS, RANDOM, convert_command, load, weight_bytes
 from benchmarks.quality import PASSAGE_TOKENS, mean_kl
 from benchmarks.random_model import CACHE
 from jaxllm.base.host import usable_cores
 
-OURS = {"int4": [], "int4-calibrated": ["--calibrate"]}
+OURS = ("int4", CALIBRATED)
 PEERS = ("Q4_0", "Q4_K_S", "Q4_K_M")
 # A child's peak starts from its parent's, so a small process in between runs the command, and reports on it.
 MEASURED = """import json, resource, subprocess, sys
@@ -23,10 +23,10 @@ print(json.dumps([usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.p
 
 def convert(model: str, format: str) -> list[str]:
     """From the start, into the folder where the other benchmarks look. Gives its seconds, and its peak in GB."""
-    shutil.rmtree(folder := CACHE / f"{model}-{format}", ignore_errors=True)
-    command = [sys.executable, "-m", "jaxllm", "convert", model_folder(model), folder, "--quantize", "int4"]
+    shutil.rmtree(CACHE / f"{model}-{format}", ignore_errors=True)
+    command = convert_command(model, format)
     began = time.monotonic()
-    busy, peak = json.loads(subprocess.check_output([sys.executable, "-c", MEASURED, *command, *OURS[format]]))
+    busy, peak = json.loads(subprocess.check_output([sys.executable, "-c", MEASURED, *command]))
     return [f"{time.monotonic() - began:,.0f}", f"{busy:,.0f}", f"{peak / 1e9:.2f}"]
 
 

@@ -8,12 +8,11 @@ import numpy as np
 import jaxllm
 from benchmarks import llamacpp, quality
 from benchmarks.gguf_files import gguf_file
-from benchmarks.models import FORMATS, MODELS, RANDOM, stored, weight_bytes
+from benchmarks.models import CALIBRATED, FORMATS, MODELS, RANDOM, stored, weight_bytes
 from benchmarks.speed import WORKS, compare_work
 from jaxllm.base.host import usable_cores
 
 KINDS = ("Q8_0", "Q4_0", "Q4_K_S", "Q4_K_M")
-CALIBRATED = "int4-calibrated"
 PEERS = FORMATS | {CALIBRATED: "Q4_K_S"} | {kind: kind for kind in KINDS}
 COLUMNS = (
     "Format",

@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 
 import jaxllm
 from benchmarks.random_model import CACHE, random_model
+from jaxllm.weights.checkpoint import MANIFEST
 
 MODELS = {
     "135m": "SmolLM2-135M-Instruct",
@@ -20,6 +21,7 @@ MODELS = {
 }
 RANDOM = ("1b", "tiny")
 FORMATS = {"int8": "Q8_0", "int4": "Q4_0", "bfloat16": "F16"}  # ours, and its peer in llama.cpp
+CALIBRATED = "int4-calibrated"
 
 
 def model_folder(model: str) -> Path:
@@ -30,11 +32,15 @@ def model_folder(model: str) -> Path:
     return Path(snapshot_download(f"{owner}/{MODELS[model]}", allow_patterns=files))
 
 
-def checkpoint(model: str, quantize: str) -> Path:
+def convert_command(model: str, format: str) -> list[str | Path]:
+    flags = ["--quantize", "int4", "--calibrate"] if format == CALIBRATED else ["--quantize", format]
+    return [sys.executable, "-m", "jaxllm", "convert", model_folder(model), CACHE / f"{model}-{format}", *flags]
+
+
+def checkpoint(model: str, format: str) -> Path:
     """Converted once, so that a process with one core need not quantize it."""
-    if not (folder := CACHE / f"{model}-{quantize}").exists():
-        command = ["convert", model_folder(model), folder, "--quantize", quantize]
-        subprocess.run([sys.executable, "-m", "jaxllm", *command], check=True, stdout=sys.stderr)
+    if not ((folder := CACHE / f"{model}-{format}") / MANIFEST).exists():
+        subprocess.run(convert_command(model, format), check=True, stdout=sys.stderr)
     return folder
 
 

@@ -81,7 +81,7 @@ class _Writer:
         starts = np.minimum(np.arange(self.rows + 1, dtype=np.int32), count)
         tables = np.pad(page_tables(count, length), ((0, self.rows - count), (0, 0)))
         for position in range(length - 1):
-            batch = jax.device_put(Batch(starts, np.diff(starts) * np.int32(position), tables))
+            batch = Batch(*jax.device_put((starts, np.diff(starts) * np.int32(position), tables)))
             x = self.enter(self.first, tokens[:, position], batch)
             for layer, params in enumerate(self.params):
                 x, caches[layer] = self.block(params, x, caches[layer], batch, layer)

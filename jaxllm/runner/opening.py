@@ -51,7 +51,7 @@ def open_model(options: Options, source: Source | None = None, draft_source: Sou
     config = with_stored_formats(read_config(source.file), source)
     if options.adapter and config.stored_formats:  # it may widen what it changes, and the planner must know
         adapted = AdaptedTensors(options.adapter, SavedTensors(config, source))
-        config = replace(config, stored_formats=adapted.stored_formats())
+        config = replace(config, stored_formats=adapted.stored_formats(dict(config.stored_formats)))
     warn_of_generation_defaults(source.file)
     draft = _open_draft(options, options.draft_model, draft_source) if options.draft_model else None
     return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, config, draft)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -72,9 +72,8 @@ class AdaptedTensors(Tensors):
     def format(self, name: str) -> Format:
         return self._held_in(name, self.base.format(self._origins[name]))
 
-    def stored_formats(self) -> tuple[tuple[str, str], ...]:
-        """Those of the base's config, as `format` will give them. No file of weights is opened."""
-        stored = dict(self.base.model.config.stored_formats)
+    def stored_formats(self, stored: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+        """The base's, as `format` will give them. No file of weights is opened."""
         own = {name: stored.get(self._origins[name]) for name in self.declared}
         return tuple((name, self._held_in(name, FORMATS[format]).name) for name, format in own.items() if format)
 

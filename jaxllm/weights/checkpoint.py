@@ -14,7 +14,7 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import read_json
 from jaxllm.kernels.formats import FORMATS, QUANTIZED, Format
 from jaxllm.weights.folder import Folder
-from jaxllm.weights.source import Slice, Source, TensorInfo
+from jaxllm.weights.source import Slice, TensorInfo
 
 FORMAT_VERSION = 3
 MANIFEST = "jaxllm.json"
@@ -81,7 +81,6 @@ class Checkpoint:
                 "upgrade jaxllm, or convert the model again"
             )
         try:
-            self.version = version
             self.quantize: str | None = manifest["quantize"]
             self._calibrated = manifest.get("calibrated") is True
             self._files = set(manifest["files"])
@@ -149,12 +148,6 @@ class Checkpoint:
             for span, size in zip(tensor.region(part), tensor.chunk, strict=True)
         ]
         return [f"{WEIGHTS}/{part.name}/c.{'.'.join(map(str, index))}" for index in itertools.product(*axes)]
-
-
-def oldest_version(experts: bool, source: Source) -> int:
-    """That holds a model, so that as many releases as possible read its checkpoint."""
-    imported = source.version == 3 if isinstance(source, Checkpoint) else bool(source.quantized())
-    return 3 if imported else 2 if experts else 1
 
 
 def tensorstore_reason(error: ValueError) -> str:

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,12 +18,13 @@ from filelock import FileLock, Timeout
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.progress import progress
-from jaxllm.kernels.formats import INT4, Format
+from jaxllm.kernels.formats import INT4, MXFP4, Format
 from jaxllm.models.hf_config import read_config
 from jaxllm.models.pooling import POOLING_FILE
-from jaxllm.weights.checkpoint import MANIFEST, UNFINISHED, WEIGHTS, ChunkedTensor, oldest_version, tensorstore_reason
+from jaxllm.weights.checkpoint import MANIFEST, UNFINISHED, WEIGHTS, ChunkedTensor, tensorstore_reason
 from jaxllm.weights.declared import DeclaredTensor
 from jaxllm.weights.formats import quantized_format
+from jaxllm.weights.published import log_imports
 from jaxllm.weights.source import Slice, Source
 from jaxllm.weights.tensors import SavedTensors, Tensors
 
@@ -73,6 +74,7 @@ def convert(source: Source, directory: Path, quantize: str | None = None, calibr
             rounded = {leaf.name for leaf in leaves.values() if INT4 == leaf.stored.format != tensors.format(leaf.name)}
             if calibrate and not rounded:
                 raise _nothing_to_calibrate(source)
+            log_imports(source.name, [tensors.info(name) for name in tensors.declared], quantize)
             tensors.fetch([Slice(name, range(tensor.shape[0])) for name, tensor in tensors.declared.items()])
             if calibrate:
                 calibrated = calibrate(tensors, rounded, root / WORK)
@@ -81,7 +83,7 @@ def convert(source: Source, directory: Path, quantize: str | None = None, calibr
             for name, path in files.items():
                 _write(root / name, path.read_bytes())
             manifest = {
-                "format_version": oldest_version(bool(config.mixture), source),
+                "format_version": _oldest_version(leaves.values(), quantize or source.quantize),
                 "id": uuid.uuid4().hex,
                 "quantize": quantize or source.quantize,
                 **({"calibrated": True} if calibrate else {}),
@@ -92,6 +94,17 @@ def convert(source: Source, directory: Path, quantize: str | None = None, calibr
             (root / f"{MANIFEST}.draft").replace(root / MANIFEST)
     except OSError as error:
         raise JaxllmError(f"cannot write {directory}: {error}; free some space, or give another folder") from error
+
+
+def _oldest_version(leaves: Iterable["_Pending"], quantize: str | None) -> int:
+    """That holds these tensors, so that as many releases as possible read the checkpoint."""
+
+    def needed(leaf: _Pending) -> int:
+        tensor, format = leaf.tensors.declared[leaf.name], leaf.stored.format
+        asked = quantized_format(quantize, tensor.role) if quantize and tensor.role else None
+        return 3 if format.quantized and format not in (asked, MXFP4) else 2 if tensor.experts else 1
+
+    return max(map(needed, leaves))
 
 
 def _nothing_to_calibrate(source: Source) -> InvalidArgument:

@@ -28,6 +28,7 @@ from jaxllm.weights.source import Slice
 from jaxllm.weights.tensors import SavedTensors
 from tests import tiny
 from tests.models.families import CONFIGS, in_mxfp4
+from tests.weights.gguf import rewriting
 from tests.weights.test_mixed import write_mixed
 
 SMALL = {"max_step_tokens": 16, "kv_cache_tokens": 96}
@@ -322,11 +323,14 @@ def test_a_bad_text_is_refused_before_anything_is_written(model, tmp_path, capsy
 
 def test_what_cannot_be_calibrated_is_refused(model, text, on_text, tmp_path, capsys):
     bare = shutil.copytree(model, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    keys = rewriting.stored("blk.0.attn_k.weight")
+    no_floats = {f"blk.{layer}.attn_v.weight": (keys.data, keys.tensor_type) for layer in range(2)}
+    quantized = rewriting.rewrite(tmp_path / "quantized.gguf", tensors=no_floats)
     for source, flags, message in [
         (model, ["--calibrate"], "--calibrate needs --quantize int4"),
         (model, ["--calibration-text", text, "--quantize=int8"], "--calibration-text needs --quantize int4"),
         (on_text, ["--calibrate", "--quantize=int4"], "is already quantized"),
-        (GGUF / "mixed-Q4_K_M.gguf", ["--calibrate", "--quantize=int4"], "is already quantized"),
+        (quantized, ["--calibrate", "--quantize=int4"], "is already quantized"),
         (GGUF.parents[1] / "packed/awq", ["--calibrate", "--quantize=int4"], "is already quantized"),
         (bare, ["--calibration-text", text, "--quantize=int4"], "has no tokenizer"),
     ]:

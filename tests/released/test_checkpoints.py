@@ -9,6 +9,10 @@ import jaxllm
 from tests.released.record import RELEASED
 
 VERSION_1 = Path(__file__).parents[1] / "weights" / "version-1"
+LATER = {
+    "version-2/mxfp4": "7c787485119d61dfb7426a33042ef52e1b9d6934df63ff80eafbd1c096be7a8a",  # gpt-oss
+    "version-3/mixed": "482ed294aa3d37e5ef61f11fda593894095caae6dba4a7960468853a8833b485",  # Llama
+}
 
 
 def checksum(folder):
@@ -32,10 +36,11 @@ def test_version_1_checkpoints_still_give_their_logits(name):
         np.testing.assert_allclose(llm.logits(expected["token_ids"]), expected["logits"], atol=1e-3)
 
 
-def test_a_version_2_checkpoint_gives_its_logits():
-    """gpt-oss, with experts in MXFP4. Like those of version 1, its files never change."""
-    folder = VERSION_1.with_name("version-2") / "mxfp4"
-    assert checksum(folder) == "7c787485119d61dfb7426a33042ef52e1b9d6934df63ff80eafbd1c096be7a8a"
+@pytest.mark.parametrize("name", LATER)
+def test_later_checkpoints_give_their_logits(name):
+    """Like those of version 1, their files never change."""
+    folder = VERSION_1.parent / name
+    assert checksum(folder) == LATER[name]
     expected = json.loads((folder / "expected.json").read_text())
     with jaxllm.LLM(folder, dtype="float32", kernels="xla", mesh="1x1") as llm:
         np.testing.assert_allclose(llm.logits(expected["token_ids"]), expected["logits"], atol=1e-3)

@@ -55,6 +55,20 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.parametrize(
+    ("sample", "quantize", "version"),
+    [
+        ("version-1/int4", None, 1),
+        ("version-2/mxfp4", "int8", 2),
+        ("version-3/mixed", None, 3),
+        ("packed/gptq-8", None, 3),
+    ],
+)
+def test_the_oldest_version_that_holds_the_model_is_written(tmp_path, sample, quantize, version):
+    convert(open_source(Path(__file__).parent / sample), tmp_path, quantize)
+    assert json.loads((tmp_path / "jaxllm.json").read_text())["format_version"] == version
+
+
 def test_tensors_and_files_are_kept_exactly(original, converted, tensors):
     source = open_source(converted[None])
     assert_holds(source, tensors)

@@ -57,13 +57,18 @@ def held_bytes(llm):
     return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(llm._runner.params))
 
 
+def planned_bytes(model, *flags):
+    planned = CliRunner().invoke(plan_command, [str(model), "--memory", "1GB", "--json", *flags])
+    return json.loads(planned.stdout)["meshes"][0]["devices"][0]["weights"]
+
+
 def test_each_tensor_keeps_its_format_and_the_planner_knows(llama):
     model, twin = llama
     tensors = {name.removeprefix("model."): values for name, values in load_file(twin / "model.safetensors").items()}
     stored = sum(format_of(name).nbytes(*x.shape) if x.ndim == 2 else x.nbytes for name, x in tensors.items())
-    planned = CliRunner().invoke(plan_command, [str(model), "--memory", "1GB", "--json"])
     with jaxllm.LLM(model, mesh="1x1", kernels="xla", **SMALL) as llm:
-        assert held_bytes(llm) == stored == json.loads(planned.stdout)["meshes"][0]["devices"][0]["weights"]
+        assert held_bytes(llm) == stored == planned_bytes(model)
+        assert llm._runner.description.quantize == "int4_offset and int4_symmetric and int8"
 
 
 @pytest.mark.parametrize(
@@ -99,5 +104,6 @@ def test_gradients_and_new_weights(llama):
 def test_what_an_adapter_changes_is_not_rounded_to_four_bits_again(llama, tmp_path):
     model, twin = llama
     expected = adapters.train(twin, tmp_path, target_modules=["q_proj", "down_proj"])
-    with jaxllm.LLM(model, adapter=tmp_path, kernels="xla", **SMALL) as llm:
+    with jaxllm.LLM(model, adapter=tmp_path, mesh="1x1", kernels="xla", **SMALL) as llm:
+        assert held_bytes(llm) == planned_bytes(model, f"--adapter={tmp_path}") > planned_bytes(model)
         assert (llm.logits(IDS) - expected).std() < 0.02 * expected.std()

@@ -62,10 +62,11 @@ def test_plan_counts_the_bytes_as_they_are_held():
 
 
 @slow
-def test_a_conversion_is_named_after_the_file_and_gives_the_same(tmp_path, monkeypatch):
+def test_a_conversion_is_named_after_the_file_and_gives_the_same(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     rewrite(tmp_path / "parts" / "tiny-Q4_K_M.gguf", split_max_tensors=10)
     assert "Wrote checkpoints/tiny-Q4_K_M " in CliRunner().invoke(convert.command, ["parts"]).output
+    assert caplog.text.count("widened") == 1
     with jaxllm.LLM(MIXED, **SMALL) as file, jaxllm.LLM("checkpoints/tiny-Q4_K_M", **SMALL) as converted:
         np.testing.assert_array_equal(converted.logits(IDS), file.logits(IDS))
         chats = [

@@ -142,7 +142,9 @@ def test_a_restarted_leader_a_kill_during_loading_a_tensor_split_and_a_draft_mod
     assert "lost its runner" in "".join(cluster.leader.log).partition("formed mesh")[0]
     with undisturbed(cluster, expected):
         cluster.runner("b").kill()
-    assert not drafts or cluster.leader.metrics()["jaxllm_accepted_tokens_total"] > 100
+    with jaxllm.Client(cluster.leader.address) as client:  # alone, since streams leave a step little room for drafts
+        answer = client.generate(REQUESTS[0][0], **REQUESTS[0][1])
+    assert answer.token_ids == expected[0] and (not drafts or answer.usage.accepted_tokens > len(expected[0]) / 2)
 
 
 def test_without_workers_requests_wait_and_then_are_unavailable(cluster, expected):

@@ -336,7 +336,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("state", "model", "version", "uptime_seconds", "runtime", "load", "workers")
+    __slots__ = ("state", "model", "version", "uptime_seconds", "runtime", "load", "workers", "replicas")
     STATE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +344,7 @@ class StatusResponse(_message.Message):
     RUNTIME_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     state: str
     model: str
     version: str
@@ -351,10 +352,37 @@ class StatusResponse(_message.Message):
     runtime: Runtime
     load: Load
     workers: _containers.RepeatedCompositeFieldContainer[Worker]
-    def __init__(self, state: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[int] = ..., runtime: _Optional[_Union[Runtime, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ...) -> None: ...
+    replicas: _containers.RepeatedCompositeFieldContainer[Replica]
+    def __init__(self, state: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[int] = ..., runtime: _Optional[_Union[Runtime, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ...) -> None: ...
+
+class Replica(_message.Message):
+    __slots__ = ("number", "state", "mesh", "workers", "load", "meshes", "recoveries", "paused_seconds", "last_pause_seconds", "moved_requests", "rehearsed")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    MESH_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    MESHES_FIELD_NUMBER: _ClassVar[int]
+    RECOVERIES_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LAST_PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MOVED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    REHEARSED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    state: str
+    mesh: str
+    workers: _containers.RepeatedScalarFieldContainer[str]
+    load: Load
+    meshes: int
+    recoveries: int
+    paused_seconds: float
+    last_pause_seconds: float
+    moved_requests: int
+    rehearsed: bool
+    def __init__(self, number: _Optional[int] = ..., state: _Optional[str] = ..., mesh: _Optional[str] = ..., workers: _Optional[_Iterable[str]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., meshes: _Optional[int] = ..., recoveries: _Optional[int] = ..., paused_seconds: _Optional[float] = ..., last_pause_seconds: _Optional[float] = ..., moved_requests: _Optional[int] = ..., rehearsed: bool = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("name", "state", "devices", "first_layer", "layer_count", "memory_bytes", "step_seconds")
+    __slots__ = ("name", "state", "devices", "first_layer", "layer_count", "memory_bytes", "step_seconds", "runner_pid")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -362,6 +390,7 @@ class Worker(_message.Message):
     LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUNNER_PID_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     devices: int
@@ -369,7 +398,8 @@ class Worker(_message.Message):
     layer_count: int
     memory_bytes: int
     step_seconds: float
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., devices: _Optional[int] = ..., first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., step_seconds: _Optional[float] = ...) -> None: ...
+    runner_pid: int
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., devices: _Optional[int] = ..., first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., step_seconds: _Optional[float] = ..., runner_pid: _Optional[int] = ...) -> None: ...
 
 class Runtime(_message.Message):
     __slots__ = ("mesh", "platform", "kernels", "quantize", "max_context", "max_running", "vocab_size", "stage_layers", "device_processes", "kv_dtype")

@@ -9,6 +9,7 @@ import threading
 import time
 
 import psutil
+from huggingface_hub import constants
 
 from benchmarks.server import Server
 from jaxllm.api.rpc.connection import Connection
@@ -27,27 +28,45 @@ def until(condition, timeout=300):
 
 
 class Cluster:
-    """The leader runs in `home`. Each worker has a folder in it, for its cache and its log."""
+    """The leaders run in `home`. Each worker has a folder in it, for its caches and its log.
 
-    def __init__(self, home, *flags, host="127.0.0.1", module="jaxllm.serve"):
-        self.home, self.host, self.port, self._module = home, host, 0, module
-        self.workers = {}
+    `leader` is the one that the methods ask. With two, the other is `standby`.
+    """
+
+    def __init__(self, home, *flags, host="127.0.0.1", module="jaxllm.serve", leaders=1):
+        self.home, self.host, self._module = home, host, module
+        self.workers, self.leaders = {}, []
         self._groups = set()
         self._env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAXLLM_CLUSTER_TOKEN": "a token"}
         self._env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        self.start_leader(*flags)
+        self._env["HF_HOME"] = constants.HF_HOME  # which would follow each worker's XDG_CACHE_HOME
+        self.leader = self._start_leader(flags)
+        self.standby = self._start_leader(flags) if leaders > 1 else None
+        self.addresses = [leader.address for leader in self.leaders]
+        self._join = ",".join(f"{host}:{leader.cluster_port}" for leader in self.leaders)
 
     def start_leader(self, *flags):
-        """After the first time, on the same port."""
-        cluster = ("--cluster-host", self.host, "--cluster-port", self.port)
+        """Again, on the same ports."""
+        self.leader = self._start_leader(flags, self.leader)
+
+    def swap_leaders(self):
+        self.leader, self.standby = self.standby, self.leader
+
+    def restart_standby(self):
+        self.standby = self._start_leader(self.standby.flags, self.standby)
+
+    def _start_leader(self, flags, like=None):
+        ports = ("--cluster-port", like.cluster_port, "--port", like.address.rpartition(":")[2]) if like else ()
+        words = *flags, "--cluster-host", self.host, *(ports or ("--cluster-port", 0))
         with contextlib.chdir(self.home):
-            self.leader = Server(*flags, *cluster, module=self._module, env=self._env)
-        self.port = int(self.leader.wait_for(r"workers on \S+ port (\d+)")[1])
+            self.leaders.append(leader := Server(*words, module=self._module, env=self._env))
+        leader.flags, leader.cluster_port = flags, int(leader.wait_for(r"workers on \S+ port (\d+)")[1])
+        return leader
 
     def start_worker(self, name, *flags, enter=()):
         (folder := self.home / name).mkdir(exist_ok=True)
-        words = [*enter, sys.executable, "-m", "jaxllm", "worker", "--join", f"{self.host}:{self.port}", "--name", name]
-        env = self._env | {"HF_ASSETS_CACHE": str(folder / "cache")}
+        words = [*enter, sys.executable, "-m", "jaxllm", "worker", "--join", self._join, "--name", name]
+        env = self._env | dict.fromkeys(("HF_ASSETS_CACHE", "XDG_CACHE_HOME"), str(folder / "cache"))
         with (folder / "log").open("a") as log:
             process = subprocess.Popen([*words, *map(str, flags)], cwd=folder, env=env, stderr=log, process_group=0)
         self.workers[name] = process
@@ -55,8 +74,13 @@ class Cluster:
         return process
 
     def runner(self, name):
-        """The worker's child process, once it has one."""
-        return until(lambda: _living(psutil.Process(self.workers[name].pid).children()))[0]
+        """The worker's child process that serves, or else the one that loads, once it has one."""
+
+        def find():
+            pids = [worker.runner_pid for worker in self.status().workers if worker.name == name]
+            return _living(child for child in psutil.Process(self.workers[name].pid).children() if child.pid in pids)
+
+        return until(find)[0]
 
     def status(self):
         with contextlib.closing(Connection(self.leader.address, ClientOptions(timeout=60))) as connection:
@@ -65,19 +89,25 @@ class Cluster:
     def states(self):
         return {worker.name: worker.state for worker in self.status().workers}
 
-    def serves_on(self, *names):
-        """Wait until exactly these workers hold the model."""
+    def serves_on(self, *replicas):
+        """Wait until exactly these workers hold the model. Each is a letter, and "ab" is one replica of two."""
 
         def done():
             status = self.status()
             holders = {worker.name: worker.state for worker in status.workers if worker.layer_count}
-            return status.state == "serving" and holders == dict.fromkeys(names, "online") and status
+            meshes = sorted("".join(replica.workers) for replica in status.replicas if replica.state == "serving")
+            online = holders == dict.fromkeys("".join(replicas), "online")
+            return status.state == "serving" and online and meshes == sorted(replicas) and status
 
         return until(done)
 
+    def rehearsed(self):
+        """Wait until the loss of any worker is prepared for."""
+        until(lambda: all(replica.rehearsed or replica.state == "waiting" for replica in self.status().replicas))
+
     def meshes(self):
-        """How many have formed under this leader."""
-        return sum("formed mesh" in line for line in self.leader.log)
+        """How many have formed, under all leaders."""
+        return sum("formed mesh" in line for leader in self.leaders for line in leader.log)
 
     def processes(self):
         """All that live of the workers ever started, and of their children."""
@@ -91,8 +121,9 @@ class Cluster:
         return self
 
     def __exit__(self, *exception):
-        self.leader.stop()
-        (self.home / "log").write_text("".join(self.leader.log))
+        for leader in self.leaders:
+            leader.stop()
+        (self.home / "log").write_text("\n".join("".join(leader.log) for leader in self.leaders))
         for process in self.workers.values():
             process.kill()
             process.wait()

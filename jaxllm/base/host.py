@@ -1,8 +1,10 @@
 """What this process may use of its machine, within a container's or a job's limits."""
 
+import contextlib
 import ipaddress
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,6 +32,23 @@ def host_memory(root: Path = Path("/")) -> int:
     """Free bytes."""
     limits, held = _limits(root, "memory", ("memory.limit_in_bytes",), ("memory.max",)), psutil.Process().memory_info()
     return max(min([psutil.virtual_memory().available, *(limit - held.rss for (limit,) in limits)]), 0)
+
+
+def cache_folder(name: str) -> Path | None:
+    """One of jaxllm's own, which only this user may open. None without a home, or with a read-only one."""
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxllm" / name
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return None
+
+
+def processor(root: Path = Path("/")) -> str:
+    """Tells apart the processors for which a compiler writes different code."""
+    lines = _read(root / "proc/cpuinfo").partition("\n\n")[0].splitlines()
+    facts = [line for line in lines if line.startswith(("flags", "Features", "model", "CPU part"))]
+    return repr((platform.machine(), facts or platform.node()))
 
 
 def is_loopback(host: str) -> bool:

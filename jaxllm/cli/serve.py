@@ -38,7 +38,7 @@ def command(positional: str | None, **values: Any) -> int:
         if fixed:
             raise InvalidArgument(f"{_first_flag(fixed)} is for a fixed mesh, and --cluster-port for workers; give one")
         policy = ElasticPolicy(options, LeaderOptions(**token_from_environment() | leading), serving)
-        return serve(policy.start, options.model, server, workers=policy.leader.status)
+        return serve(policy.start, options.model, server, cluster=policy.status)
     if cluster := find_cluster(ClusterOptions(**fixed)):
         _serve_on_fixed_mesh(cluster, options, server, serving)
     return serve(partial(start_engine, options, serving), options.model, server)

@@ -27,7 +27,9 @@ def command(address: str, as_json: bool, **values: Any) -> int:
     if as_json:
         click.echo(json.dumps(_plain(status)))
     else:
-        for name, text in [*_rows(status).items(), *(("worker", _describe(worker)) for worker in status.workers)]:
+        replicas = [(f"replica {replica.number}", _describe_replica(replica)) for replica in status.replicas]
+        workers = [("worker", _describe(worker)) for worker in status.workers]
+        for name, text in [*_rows(status).items(), *replicas, *workers]:
             click.echo(f"{name:<14}{text}")
     return int(status.state != "serving")
 
@@ -60,6 +62,19 @@ def _rows(status: pb.StatusResponse) -> dict[str, str]:
         "prefix hits": f"{load.cached_tokens:,} of {load.prompt_tokens:,} prompt tokens",
         "steps": f"{load.steps:,}, with {load.preemptions:,} preemptions",
     }
+
+
+def _describe_replica(replica: pb.Replica) -> str:
+    facts = [replica.state]
+    if replica.workers:
+        facts.append(f"{replica.mesh} on {' and '.join(map(repr, replica.workers))}")
+    if replica.state == "serving":
+        facts.append(f"{replica.load.running} running, {replica.load.waiting} waiting")
+    if replica.rehearsed:
+        facts.append("rehearsed")
+    if replica.recoveries:
+        facts.append(f"recoveries: {replica.recoveries}, the last in {replica.last_pause_seconds:.1f} s")
+    return ", ".join(facts)
 
 
 def _describe(worker: pb.Worker) -> str:

@@ -1,6 +1,10 @@
 """What a worker's child processes do: measure the host, or be one process of one mesh."""
 
 import contextlib
+import functools
+import hashlib
+import importlib
+import os
 import socket
 import sys
 import threading
@@ -8,27 +12,40 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from jaxllm.base.host import host_memory
+import jax
+
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.host import cache_folder, host_memory
 from jaxllm.base.options import Options
 from jaxllm.cluster.files import open_pinned, open_shared
 from jaxllm.cluster.follower import follow
 from jaxllm.cluster.join import ClusterOptions, join
-from jaxllm.cluster.messages import Build, Failed, FreePort, Hardware, Surveyed, Unreachable
+from jaxllm.cluster.messages import Build, Compiling, Failed, FreePort, Hardware, Surveyed, Unreachable
 from jaxllm.cluster.options import WorkerOptions
 from jaxllm.engine.step import Runner
+from jaxllm.kernels.native import library
 from jaxllm.mesh.devices import find_devices
 from jaxllm.mesh.hosts import Hosts, all_hosts, describe_error
 from jaxllm.mesh.net.channel import Channel
 from jaxllm.mesh.net.handshake import connect
 from jaxllm.mesh.net.survey import survey
-from jaxllm.runner.build import build_runner
+from jaxllm.runner.build import Lent, build_runner
+from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.opening import OpenedModel, open_model
 from jaxllm.runner.probe import measure_pace
+from jaxllm.weights.folder import Folder
+from jaxllm.weights.kept import KeptSlices, room_in
 from jaxllm.weights.locate import source_in
 
 _JOIN_SECONDS = 15  # all the processes are up before it starts, so only a broken network takes this long
 _PEER_SECONDS = 30  # JAX's patience. Ours is shorter, for two workers that both reach the leader but not each other
+_HEAD_START_SECONDS = (
+    2.0  # that waiting requests have the cores for, before programs that nobody needs yet are compiled
+)
+_REHEARSAL_NICENESS = 10
+_SLICE_SETS = 4  # a running mesh's, those of two rehearsals, and a next one's
 
 
 def probe_hardware(worker: WorkerOptions) -> Hardware:
@@ -40,28 +57,60 @@ def probe_hardware(worker: WorkerOptions) -> Hardware:
         memories = [device.memory_stats()["bytes_limit"] for device in devices]
     if worker.memory:
         memories = [min(memory, worker.memory // len(devices)) for memory in memories]
-    pace = measure_pace(worker.threads, devices)
-    return Hardware(platform, tuple(memories), pace.read, pace.multiply)
+    pace, folder = measure_pace(worker.threads, devices), cache_folder("slices")
+    room = room_in(folder) if folder else 0
+    disk = min(_SLICE_SETS * sum(memories), room // 2) if worker.slice_cache is None else min(worker.slice_cache, room)
+    return Hardware(platform, tuple(memories), pace.read, pace.multiply, disk)
 
 
-def run(worker: WorkerOptions, ticket: str, timed: Callable[[float], None]) -> None:
+def warm_up() -> None:
+    """What a runner can do before it knows its mesh. JAX's devices must wait until it has joined that."""
+    for module in ("huggingface_hub.file_download", "huggingface_hub.hf_api", "jaxllm.mesh.gloo"):
+        importlib.import_module(module)
+    with contextlib.suppress(library.NotBuilt, InvalidArgument):  # loading will say so
+        library.chosen_path()
+    _code()
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def run(
+    worker: WorkerOptions, hardware: Hardware, leader: tuple[str, int], ticket: str, timed: Callable[[float], None]
+) -> None:
     """Return when the mesh has ended. The process is then of no more use: JAX cannot join another."""
-    call_leader = partial(connect, worker.join, worker.cluster_token or "")
+    call_leader = partial(connect, leader, worker.cluster_token or "")
 
     def load(channel: Channel) -> Runner:
         with socket.socket() as probe:  # holds the port until it is needed
             probe.bind((channel.socket.getsockname()[0] if channel.socket.family == socket.AF_INET else "", 0))
             channel.send(FreePort(probe.getsockname()[1]))
             build = channel.receive(Build)
+        if build.purpose == "rehearse":
+            os.nice(_REHEARSAL_NICENESS)
         with _time_limit(build.seconds, channel):
             _join(build, worker.cluster_token or "")
             if build.survey:
                 hosts = all_hosts()
                 channel.send(Surveyed(survey(hosts.peers, hosts.processes)))
                 build = channel.receive(Build)
-            return _build(worker, build, call_leader)
+            opened, lent = all_hosts().together(partial(_open, worker, hardware, build, call_leader))
+            runner = build_runner(opened, True, lent)
+            if build.purpose == "hurry" and hardware.platform == "cpu":
+                channel.send(Compiling(True))
+                threading.Timer(_HEAD_START_SECONDS, _compile_the_rest, (runner, channel)).start()
+            else:
+                all_hosts().together(runner.compile_all)
+            if build.purpose == "rehearse" and lent.slices:  # it is killed once it says that it is ready
+                lent.slices.wait()
+            return runner
 
     follow(call_leader, ticket, load, timed)
+
+
+def _compile_the_rest(runner: DeviceRunner, channel: Channel) -> None:
+    with contextlib.suppress(Exception):  # a step that needs the program will meet the failure again, and report it
+        runner.compile_all()
+    with contextlib.suppress(OSError):
+        channel.send(Compiling(False))
 
 
 @contextlib.contextmanager
@@ -94,20 +143,41 @@ def _join(build: Build, token: str) -> None:
             raise Unreachable(describe_error(error)) from error
 
 
-def _build(worker: WorkerOptions, build: Build, call_leader: Callable[[], Channel]) -> Runner:
+def _open(
+    worker: WorkerOptions, hardware: Hardware, build: Build, call_leader: Callable[[], Channel]
+) -> tuple[OpenedModel, Lent]:
     options = Options(**build.options)
     if build.index:  # only the first process drafts
         options = replace(options, draft_model=None)
+    folders = {option: open_shared(option, shared, call_leader) for option, shared in build.shared.items()}
+    source = source_in(folders.get("model") or open_pinned(options.model, options.revision, build.digest))
+    draft = source_in(folders["draft_model"]) if options.draft_model and "draft_model" in folders else None
+    if adapter := folders.get("adapter"):
+        adapter.fetch(dict.fromkeys(build.shared["adapter"].files))
+    own = replace(options, adapter=str(adapter.root) if adapter else None, threads=worker.threads or options.threads)
+    opened = open_model(own, source, draft)
+    folder = cache_folder("slices") if hardware.disk else None
+    kept = KeptSlices(folder, hardware.disk) if folder else None
 
-    def locate() -> OpenedModel:
-        folders = {option: open_shared(option, shared, call_leader) for option, shared in build.shared.items()}
-        source = source_in(folders.get("model") or open_pinned(options.model, options.revision, build.digest))
-        draft = source_in(folders["draft_model"]) if options.draft_model and "draft_model" in folders else None
-        if adapter := folders.get("adapter"):
-            adapter.fetch(dict.fromkeys(build.shared["adapter"].files))
-        own = replace(
-            options, adapter=str(adapter.root) if adapter else None, threads=worker.threads or options.threads
-        )
-        return open_model(own, source, draft)
+    def slices(model: OpenedModel | None, option: str, *changes: object) -> KeptSlices | None:
+        """A shared folder is known by its files' stamps. Any other's path has its commit or its digest."""
+        if not (kept and model):
+            return None
+        files: Folder = model.source.folder  # type: ignore[attr-defined]
+        return replace(kept, identity=repr((build.shared.get(option, files.root), files.gguf, *changes, _code())))
 
-    return build_runner(all_hosts().together(locate), True, build.devices, worker.memory)
+    model_slices, draft_slices = (
+        slices(opened, "model", build.shared.get("adapter")),
+        slices(opened.draft, "draft_model"),
+    )
+    return opened, Lent(build.devices, sum(hardware.memories), model_slices, draft_slices)
+
+
+@functools.cache
+def _code() -> str:
+    """Names this jaxllm, as another may pack weights in another way."""
+    digest, root = hashlib.sha256(), Path(__file__).parents[1]
+    for folder in ("kernels", "models", "weights"):
+        for path in sorted(path for path in (root / folder).rglob("*") if path.suffix in (".py", ".so")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,237 +1,286 @@
-"""The policy for workers that come and go: the leader forms a new mesh after each loss, or for a better one.
+"""The policy for workers that come and go: the leader keeps each replica on the best mesh that its workers make.
 
-The leader's process computes nothing and starts no JAX back end. The engine holds every request's tokens, so it
-outlives a mesh: it is given the next one, and recomputes what was running. One thread here makes all the decisions, in
-a cycle of `_form`, `_watch` and `_disband`.
+The leader's process computes nothing and starts no JAX back end. An engine holds its requests' tokens, so it outlives a
+mesh: it is given the next one, and recomputes what was running. Meanwhile the router takes its requests to the other
+replicas. One thread here makes all the decisions. It never waits for a mesh, but compares again and again what there is
+with what there should be.
 """
 
-import contextlib
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.host import is_loopback
 from jaxllm.base.options import Options, Serving
-from jaxllm.cluster.files import share, share_adapter
+from jaxllm.cluster.files import share_model
+from jaxllm.cluster.forming import Formation, Purpose, Recipe
+from jaxllm.cluster.grouping import Group, arrange
 from jaxllm.cluster.leader import Leader
-from jaxllm.cluster.members import Assignment, Member, assign
-from jaxllm.cluster.messages import Build, FreePort, Surveyed
+from jaxllm.cluster.members import Assignment, Member
 from jaxllm.cluster.options import LeaderOptions
-from jaxllm.cluster.remote import CLOSED, Loss, RemoteRunner
-from jaxllm.engine.engine import Engine, MeshLost
+from jaxllm.cluster.rehearsal import Rehearsals
+from jaxllm.cluster.remote import CLOSED, Loss
+from jaxllm.cluster.replica import Replica
+from jaxllm.engine.router import Router
 from jaxllm.mesh.hosts import describe_error
 from jaxllm.planning.sizing import check_context
 from jaxllm.runner.opening import open_model, open_tokenizer
 from jaxllm.runner.startup import make_engine
-from jaxllm.weights.locate import is_local
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
-_MAX_RETRY_SECONDS = 30
-_MAX_RESPITE_SECONDS = 30
-_ATTEMPTS = 3  # at a mesh of the same workers, before requests may be failed
+_NEWS_SECONDS = 0.03  # for the death of a worker to show, after that of its runner
+_FELLOWS = 2  # heartbeats that a second leader waits for the rest of the first one's workers
 _UNREACHABLE = "the workers could not all reach each other: check firewalls and --advertise-host"
 
 
 class ElasticPolicy:
-    _assignment: Assignment  # of the latest mesh
+    _recipe: Recipe
 
     def __init__(self, options: Options, leading: LeaderOptions, serving: Serving) -> None:
         self.leader = Leader("worker {!r}")
+        self.replicas: list[Replica] = []
         self._options, self._leading, self._serving = options, leading, serving
-        self._digest: str | None = None
-        self._draft_bytes = 0
-        self._engine: Engine | None = None
-        self._respite_until = 0.0  # a mesh serves for as long as it took to form, so that pauses do not join up
+        self._router: Router | None = None
+        self._rehearsals = Rehearsals(self.leader, self._without, partial(self._form, purpose="rehearse"))
+        self._hopeful_at = 0.0  # when a replica last served, or had workers to try
+        self._complaint = ""  # the last about too few workers
 
-    def start(self) -> Engine:
-        """Return once the first mesh has loaded."""
-        leader, leading = self.leader, self._leading
-        opened = open_model(self._options)
-        options, source, self._config, tokenizer = opened.options, opened.source, opened.config, open_tokenizer(opened)
-        check_context(options, self._config)
-        if options.adapter:
-            leader.shared["adapter"] = share_adapter(options.adapter)
-        if options.draft_model and is_local(options.draft_model):
-            leader.shared["draft_model"] = share(options.draft_model)
-        self._draft_bytes = opened.draft_bytes
-        version = source.folder.root.name  # type: ignore[attr-defined]
-        if is_local(options.model):
-            leader.shared["model"] = share(options.model)
-        elif "://" in options.model:  # an upload may be replaced, and a branch may move, while workers come and go
-            self._digest = version
-        else:
-            options = replace(options, revision=version)
-        self._options = options
+    def status(self) -> dict[str, Any]:
+        """Its fields of a StatusResponse. Any thread may ask."""
+        return {"workers": self.leader.status(), "replicas": [replica.status() for replica in self.replicas.copy()]}
 
+    def start(self) -> Router:
+        """Return once the first mesh has loaded. Only that one may fail for good, over a wrong model or option."""
+        leader, leading, opened = self.leader, self._leading, open_model(self._options)
+        self._intake = partial(opened.intake, open_tokenizer(opened))
+        check_context(opened.options, opened.config)
+        options, leader.shared, digest = share_model(opened)
+        self._recipe = Recipe(options, opened.config, opened.draft_bytes, digest)
         listener = leader.listen(leading.cluster_host, leading.cluster_port or 0, leading.cluster_token or "")
         if not leading.cluster_token and not is_loopback(listener.host):
             log.warning("anyone who can reach %s may join and read the model; set --cluster-token", listener.host)
         log.info("waiting for %d workers on %s port %d", leading.min_workers, listener.host, listener.port)
-        with leader.changed:
-            leader.changed.wait_for(lambda: len(leader.connected()) >= leading.min_workers)
-        mesh = self._form([])
-        # Requests were admitted under this limit, so every later mesh must hold it.
-        self._options = replace(options, max_context=mesh.limits.max_context)
-        intake = opened.intake(tokenizer, mesh.limits.max_context)
-        engine = self._engine = make_engine(options, mesh, intake, self._serving)
-        threading.Thread(target=self._supervise, args=(engine, mesh), name="jaxllm-leader", daemon=True).start()
-        return engine
+        while not self._has_quorum():
+            self._wait()
+        while not (router := self._decide()):
+            self._wait()
+        threading.Thread(target=self._supervise, args=(router,), name="jaxllm-leader", daemon=True).start()
+        return router
 
-    def _supervise(self, engine: Engine, mesh: RemoteRunner) -> None:
+    def _has_quorum(self) -> bool:
+        """Workers that come from another leader have requests waiting, and some of their fellows may be gone."""
+        connected = self.leader.connected()
+        if not (moved := [member for member in connected if member.offer.fellows]):
+            return len(connected) >= self._leading.min_workers
+        first = min(moved, key=lambda member: member.since)
+        late = time.monotonic() - first.since > _FELLOWS * first.offer.heartbeat_interval
+        return late or len(connected) >= first.offer.fellows
+
+    def _wait(self) -> None:
+        due = (replica.retry_at - time.monotonic() for replica in self.replicas)
+        self.leader.news.wait(min([_POLL_SECONDS, *(seconds for seconds in due if seconds > 0)]))
+        self.leader.news.clear()
+
+    def _supervise(self, router: Router) -> None:
         try:
-            while self._watch(mesh) is not CLOSED:
-                self._disband(mesh, mesh.members)
-                engine.replace_runner(mesh := self._form(mesh.members))
+            while not router.stopped.done() and not any(m.runner.loss is CLOSED for m in self._serving_meshes()):
+                self._decide()
+                self._wait()
         except Exception as error:
             log.exception("the leader met a bug")
-            engine.close(Unavailable(f"the leader stopped: {describe_error(error)}"))
+            router.close(Unavailable(f"the leader stopped: {describe_error(error)}"))
 
-    def _watch(self, mesh: RemoteRunner) -> Loss:
-        """Wait for the mesh to end, or end it once settled workers make a better one."""
-        changed, considered = self.leader.changed, set(mesh.members)
-        with changed:
-            changed.wait_for(lambda: mesh.loss, self._respite_until - time.monotonic())
-            while mesh.loss is None:
-                settled = [member for member in self.leader.connected() if member.settled]
-                if not considered.issuperset(settled):
-                    with contextlib.suppress(InvalidArgument):
-                        if self._assign(settled).cost < self._assignment.cost:
-                            mesh.lose(Loss("a worker has joined", crash=False))
-                considered = set(settled)
-                changed.wait_for(lambda: mesh.loss, _POLL_SECONDS)
-            return mesh.loss
+    def _decide(self) -> Router | None:
+        for replica in self.replicas:
+            self._take_stock(replica)
+        workers = self._usable()
+        groups = self._arrange(workers)
+        self.replicas += map(Replica, range(len(self.replicas), len(groups)))
+        for replica, group in zip(self.replicas, groups, strict=True):
+            replica.group = group
+        for replica in self.replicas:
+            self._steer(replica)
+        if any(replica.forming or (replica.group and not replica.serving) for replica in self.replicas):
+            self._rehearsals.interrupt()
+        elif self._leading.rehearse:
+            self._rehearsals.tend(self.replicas)
+        self._note_seats()
+        self._give_up_if_late(workers)
+        return self._router
 
-    def _form(self, previous: list[Member]) -> RemoteRunner:
-        """Try until a mesh has loaded. Only the first mesh may fail for good, over a wrong model or option."""
-        began, retry, leading = time.monotonic(), 0.0, self._leading
-        failures: Counter[frozenset[Member]] = Counter()
-        while True:
-            with self.leader.changed:
-                self._adopt(self._await_assignment())
-                seated = [seat.member for seat in self._assignment.seats]
-                mesh = self.leader.start_mesh(seated, leading.load_timeout, leading.step_timeout)
-            members = frozenset(mesh.members)
-            if self._engine and failures[members] < _ATTEMPTS:
-                self._engine.refuse(None)
-            ordered = time.monotonic()
-            try:
-                self._load(mesh, ordered + leading.load_timeout)
-                break
-            except MeshLost:
-                loss = self._disband(mesh, previous)
-            if loss.failed and loss.failed.invalid and not self._engine:
-                raise InvalidArgument(loss.reason)
-            failures[members] += 1
-            if failures[members] >= _ATTEMPTS:
-                self._give_up_if_late(began, loss.reason)
-            time.sleep(retry)
-            retry = min(2 * retry + 0.25, _MAX_RETRY_SECONDS)
-        if self._engine:
-            self._engine.refuse(None)
-        now = time.monotonic()
-        self._respite_until = now + min(now - ordered, _MAX_RESPITE_SECONDS)
+    # What there should be.
+
+    def _usable(self) -> list[Member]:
+        """Only a settled worker may change a mesh that serves. One that keeps failing is used only if it is needed."""
+        connected = [member for member in self.leader.connected() if not member.draining]
+        seated = {
+            m for replica in self.replicas for mesh in (replica.serving, replica.forming) if mesh for m in mesh.members
+        }
+        urgent = not self._serving_meshes() or any(replica.group and not replica.serving for replica in self.replicas)
+        usable = [member for member in connected if member in seated or member.settled or (urgent and member.trusted)]
+        return usable if self._recipe.assign(usable) else connected
+
+    def _arrange(self, workers: Sequence[Member]) -> list[Group]:
+        wanted = self._leading.replicas
+        groups = [replica.group for replica in self.replicas]
+        return arrange(groups, workers, wanted if isinstance(wanted, int) else None, self._recipe.assign)
+
+    def _without(self, member: Member) -> list[Assignment]:
+        groups = self._arrange([other for other in self._usable() if other is not member])
+        return [assignment for group in groups if (assignment := self._recipe.assign(group))]
+
+    # The way there.
+
+    def _serving_meshes(self) -> list[Formation]:
+        return [replica.serving for replica in self.replicas if replica.serving]
+
+    def _take_stock(self, replica: Replica) -> None:
+        if replica.serving and replica.serving.runner.loss not in (None, CLOSED):
+            replica.lost_at = time.monotonic()
+            replica.retry_at = replica.lost_at + _NEWS_SECONDS
+            self._stop(replica, "")
+        if not (new := replica.forming) or not (new.loaded or new.runner.loss):
+            return
+        replica.forming = None
+        if not new.runner.loss:
+            return self._switch(replica, new)
+        loss = self._disband(new, replica.proven, "")
+        if loss.failed and loss.failed.invalid and not self._router:
+            raise InvalidArgument(loss.reason)
+        replica.failed(new, loss.reason)
+
+    def _steer(self, replica: Replica) -> None:
+        """Start the mesh that it should have. Where the workers have room for both, the old one serves meanwhile."""
+        now, wanted, old = time.monotonic(), self._recipe.assign(replica.group), replica.serving
+        if (new := replica.forming) and any(member.draining for member in new.members):
+            replica.forming = None
+            self._disband(new, [], "a worker is draining")
+        if not wanted and old and (len(self._serving_meshes()) > 1 or not any(r.group for r in self.replicas)):
+            self._stop(replica, "its workers are draining, or needed elsewhere")
+        if not wanted or now < replica.retry_at or (old and old.assignment.seating == wanted.seating):
+            return
+        if replica.forming or any(_overlap(other.forming, wanted.members) for other in self.replicas):
+            return
+        cramped = [r for r in self.replicas if r.serving and not r.serving.leaves_room_for(wanted)]
+        if old and replica in cramped and set(old.members) <= set(wanted.members) and now < replica.respite_until:
+            return
+        self._rehearsals.interrupt()
+        for other in cramped:
+            other.lost_at = now
+            self._stop(other, "its workers have no room for the next beside it")
+        waiting = not replica.serving and (self._router or any(member.offer.fellows for member in wanted.members))
+        replica.forming = self._form(wanted, "hurry" if waiting else "serve")
+
+    def _form(self, assignment: Assignment, purpose: Purpose) -> Formation:
+        return Formation(self.leader, self._recipe, self._leading, assignment, purpose)
+
+    def _switch(self, replica: Replica, new: Formation) -> None:
+        """Give a mesh that has loaded to the replica's engine, and end those that had its workers."""
+        runner, router = new.runner, self._router or self._make_router(new)
+        if runner.limits.max_context < router.intake.max_context:  # it was ordered before the first had loaded
+            self._disband(new, [], f"it holds a max_context of only {runner.limits.max_context}")
+            return
+        runner.limits = replace(runner.limits, max_context=router.intake.max_context)
+        if replica.engine:
+            replica.engine.replace_runner(runner)
+        else:
+            serving = replace(self._serving, max_queue=None)  # the router counts the queue
+            replica.engine = make_engine(self._recipe.options, runner, router.intake, serving)
+        old = replica.serving
+        replica.formed(new)
+        router.refuse(None)
+        router.offer(replica.engine, True)
+        self._router = router
         with self.leader.changed:
-            for member in mesh.members:
-                member.serving_since, member.unreachable = now if member.channel else None, False
-        if not self._options.max_context:  # a later mesh may not take sliding windows as far beyond the pool
-            pool = self._options.kv_cache_tokens or mesh.limits.kv_tokens  # the latter is rounded up to a page
-            mesh.limits = replace(mesh.limits, max_context=min(mesh.limits.max_context, pool))
+            for member in new.members:
+                if member.channel:
+                    member.serving_since, member.unreachable = member.serving_since or replica.formed_at, False
+        if old:
+            self._disband(old, [], "the next is ready")
+        for other in self.replicas:
+            if other is not replica and _overlap(other.serving, new.members):
+                self._stop(other, "another replica has some of its workers")
         log.info(
-            "formed mesh %s in %.1f s: max_context %d, KV cache of %d tokens",
-            *(mesh.description.mesh, now - began, mesh.limits.max_context, mesh.limits.kv_tokens),
+            "formed %s in %.1f s for replica %d: max_context %d, KV cache of %d tokens",
+            *(new, replica.formed_at - new.began, replica.number, runner.limits.max_context, runner.limits.kv_tokens),
         )
-        return mesh
 
-    def _assign(self, members: Sequence[Member]) -> Assignment:
-        return assign(self._config, self._options, members, self._draft_bytes)
+    def _make_router(self, first: Formation) -> Router:
+        """Requests are admitted under the first mesh's `max_context`, so every later mesh must hold it."""
+        options, limits = self._recipe.options, first.runner.limits
+        context = limits.max_context
+        if not options.max_context:  # a later mesh may not take sliding windows as far beyond the pool
+            context = min(context, options.kv_cache_tokens or limits.kv_tokens)  # the latter is rounded up to a page
+        self._recipe = replace(self._recipe, options=replace(options, max_context=context))
+        return Router(self._intake(context), self._serving.max_queue)
 
-    def _adopt(self, assignment: Assignment) -> None:
-        self._assignment, seats = assignment, assignment.seats
-        for seat in seats:
-            seat.member.layers = seat.layers
-        held = ", ".join(f"{s.member.name!r} has layers {s.layers[0]} to {s.layers[-1]}" for s in seats)
-        log.info("forming mesh %s: %s", assignment.options.mesh, held)
+    def _stop(self, replica: Replica, reason: str) -> None:
+        assert self._router and replica.engine and replica.serving
+        mesh, replica.serving = replica.serving, None
+        self._router.offer(replica.engine, False)
+        self._disband(mesh, mesh.members, reason)
 
-    def _load(self, mesh: RemoteRunner, deadline: float) -> None:
-        """Once every worker's child process is up, tell each what to load and where to meet the others.
+    def _disband(self, mesh: Formation, proven: list[Member], reason: str) -> Loss:
+        """End a mesh for this reason, unless it has ended by itself. Then record whose fault that was.
 
-        Workers that have not met before first measure their links. No mesh is serving then, to disturb the figures.
+        `proven` are known to reach each other, so if the processes could not meet, a newcomer is to blame.
         """
-        port = mesh.hear_all(FreePort)[0].port
-        if self._assignment.unsurveyed:
-            self._order(mesh, port, deadline, survey=True)
-            self._weigh_links(mesh.members, mesh.hear_all(Surveyed))
-        self._order(mesh, port, deadline, survey=False)
-        mesh.await_ready()
-
-    def _order(self, mesh: RemoteRunner, port: int, deadline: float, survey: bool) -> None:
-        seats = self._assignment.seats
-        host, devices = seats[0].address, tuple(seat.devices for seat in seats)
-        coordinator = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        # Workers tokenize nothing, and get the adapter from here, so they need not see either's URL.
-        options = asdict(replace(self._assignment.options, tokenizer=None, chat_template=None, adapter=None))
-        shared, left = self.leader.shared, max(deadline - time.monotonic(), 0)
-        for index, seat in enumerate(seats):
-            build = Build(options, shared, coordinator, seat.address, index, devices, self._digest, left, survey)
-            mesh.send(index, build)
-
-    def _weigh_links(self, members: list[Member], reports: list[Surveyed]) -> None:
-        with self.leader.changed:
-            for index, (member, report) in enumerate(zip(members, reports, strict=True)):
-                for process, other in enumerate(members):
-                    if link := report.links.get(process):
-                        member.links[other.offer.instance] = link
-                        if process > index:
-                            log.info("the link between %r and %r has %s", member.name, other.name, link)
-            before = self._assignment
-            with contextlib.suppress(InvalidArgument):  # a worker has come back with less memory
-                after = self._assign(before.offered)
-                if after.options != before.options and after.seating == before.seating:
-                    self._adopt(after)
-
-    def _await_assignment(self) -> Assignment:
-        """A worker that has failed repeatedly is left out for a while, unless the model needs it."""
-        began, considered, reason = time.monotonic(), None, ""
-        while True:
-            if (connected := self.leader.connected()) != considered:
-                for members in ([member for member in connected if member.trusted], connected):
-                    try:
-                        return self._assign(members)
-                    except InvalidArgument as error:
-                        reason = str(error)
-                considered = connected
-                log.warning("waiting for more workers: %s", reason)
-            self._give_up_if_late(began, reason)
-            self.leader.changed.wait(_POLL_SECONDS)
-
-    def _give_up_if_late(self, began: float, reason: str) -> None:
-        if self._engine and time.monotonic() - began >= (timeout := self._leading.recovery_timeout):
-            self._engine.refuse(Unavailable(f"the cluster did not recover within {timeout:g} s: {reason}"))
-
-    def _disband(self, mesh: RemoteRunner, previous: list[Member]) -> Loss:
-        """Stop the runners of a mesh that has ended, and record whose fault that was.
-
-        `previous` are known to reach each other, so if the processes could not meet, a newcomer is to blame.
-        """
-        loss = mesh.loss
-        assert loss
-        log.warning("mesh %s ended: %s", self._assignment.options.mesh, loss.reason)
+        loss = self.leader.end_mesh(mesh.runner, reason)
+        log.log(logging.INFO if loss.reason == reason else logging.WARNING, "%s ended: %s", mesh, loss.reason)
         new = []
         if loss.failed and loss.failed.unreachable:
             log.warning(_UNREACHABLE)
-            new = [member for member in mesh.members if member not in previous]
+            new = [member for member in mesh.members if member not in proven]
         culprits = new if new and loss.culprit not in new else [loss.culprit]
         with self.leader.changed:
             for member in mesh.members:
-                member.order(None)
+                if any(member in other.members for other in self._serving_meshes()):
+                    continue
                 member.stand_down(fault=member in culprits)
                 if member in new and member in culprits:
                     member.unreachable = True
                     log.warning("%s is left out unless it is needed; restart it to try again", member)
         return loss
+
+    def _note_seats(self) -> None:
+        """For status. A worker's seat in a mesh that serves goes before one in a mesh that forms."""
+        meshes = [*(replica.forming for replica in self.replicas if replica.forming), *self._serving_meshes()]
+        seats = {
+            s.member: (s.layers, pid) for m in meshes for s, pid in zip(m.assignment.seats, m.runner.pids, strict=True)
+        }
+        for member, (layers, pid) in seats.items():
+            member.layers, member.pid = layers, pid
+
+    def _give_up_if_late(self, workers: Sequence[Member]) -> None:
+        """Requests wait for any mesh that may yet load, and for `recovery_timeout` if there is none."""
+        now, count, wanted = (
+            time.monotonic(),
+            sum(bool(replica.group) for replica in self.replicas),
+            self._leading.replicas,
+        )
+        complaint = "" if count else self._recipe.why_not(workers)
+        if count and isinstance(wanted, int) and count < wanted:
+            complaint = f"those that are here make {count} of {wanted} replicas"
+        if complaint and complaint != self._complaint:
+            log.warning("waiting for more workers: %s", complaint)
+        self._complaint = complaint
+        if not self._router:
+            return
+        if any(replica.serving or replica.hopeful for replica in self.replicas):
+            self._hopeful_at = now
+            if self._router.refusal:
+                self._router.refuse(None)
+        elif now - self._hopeful_at >= (timeout := self._leading.recovery_timeout):
+            reason = next((replica.last_failure for replica in self.replicas if replica.group), complaint)
+            self._router.refuse(Unavailable(f"the cluster did not recover within {timeout:g} s: {reason}"))
+
+
+def _overlap(mesh: Formation | None, members: Sequence[Member]) -> bool:
+    return bool(mesh and set(mesh.members) & set(members))

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -10,20 +11,37 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.jsonfile import read_json
-from jaxllm.base.options import public_name
+from jaxllm.base.options import Options, public_name
 from jaxllm.cluster.messages import Failed, Read, Result, SharedFolder, check_piece
 from jaxllm.mesh.net.channel import Channel
 from jaxllm.models.quantization import OWN_FILES
+from jaxllm.runner.opening import OpenedModel
 from jaxllm.weights.checkpoint import MANIFEST, WEIGHTS
 from jaxllm.weights.folder import Folder, is_inside
 from jaxllm.weights.gguf.naming import parts
-from jaxllm.weights.locate import find_model, open_folder
+from jaxllm.weights.locate import find_model, is_local, open_folder
 from jaxllm.weights.mirror import Interrupted, Mirror
 from jaxllm.weights.pretrained import WEIGHT_FILES, find_weights
 
 PIECE_BYTES = 1 << 20
 _NAMES = ("config.json", "generation_config.json", MANIFEST, *OWN_FILES, *WEIGHT_FILES)
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def share_model(opened: OpenedModel) -> tuple[Options, dict[str, SharedFolder], str | None]:
+    """What makes every mesh load the same weights: the options, the folders to serve, and a URL's digest.
+
+    An upload may be replaced, and a branch may move, while workers come and go.
+    """
+    options, shared = opened.options, {}
+    if options.adapter:
+        shared["adapter"] = share_adapter(options.adapter)
+    if options.draft_model and is_local(options.draft_model):
+        shared["draft_model"] = share(options.draft_model)
+    if is_local(options.model):
+        return options, shared | {"model": share(options.model)}, None
+    version = opened.source.folder.root.name  # type: ignore[attr-defined]
+    return (options, shared, version) if "://" in options.model else (replace(options, revision=version), shared, None)
 
 
 def share(name: str) -> SharedFolder:

@@ -18,7 +18,7 @@ from jaxllm.cluster.follower import exchange_heartbeats, follow
 from jaxllm.cluster.join import Joined
 from jaxllm.cluster.leader import Leader
 from jaxllm.cluster.members import Member
-from jaxllm.cluster.messages import Heartbeat, Offer, Signalled, silent_for
+from jaxllm.cluster.messages import Heartbeat, Offer, Order, Signalled, silent_for
 from jaxllm.cluster.remote import Loss
 from jaxllm.cluster.shutdown import Shutdown
 from jaxllm.engine.engine import Engine, MeshLost
@@ -91,11 +91,11 @@ def run_member(joined: Joined, options: Options) -> int:
         log.info("ready: process 0 serves")
         return runner
 
-    def obey(ticket: str | None) -> Heartbeat:
-        if ticket and ticket not in threads:
+    def obey(order: Order) -> Heartbeat:
+        for ticket in set(order.tickets) - threads.keys():
             threads[ticket] = threading.Thread(target=follow, args=(call_leader, ticket, load), daemon=True)
             threads[ticket].start()
-        return Heartbeat(ended=ticket if ticket and not threads[ticket].is_alive() else None)
+        return Heartbeat(ended=tuple(ticket for ticket in order.tickets if not threads[ticket].is_alive()))
 
     control = hosts.together(register)
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,12 +1,13 @@
 """A member's side of its two channels to the leader.
 
-`exchange_heartbeats` runs on the main thread, and takes orders whatever the devices are doing. An order holds a ticket,
-with which `follow` opens the second channel, loads a runner, and repeats the engine's calls on it. A worker runs
+`exchange_heartbeats` runs on the main thread, and takes orders whatever the devices are doing. An order holds tickets,
+with which `follow` opens a second channel, loads a runner, and repeats the engine's calls on it. A worker runs each
 `follow` in a child process, which it can kill and replace; a process of a fixed mesh runs it on a thread.
 """
 
 import contextlib
 import logging
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -38,24 +39,24 @@ _REPORT_DELAY = 0.5  # seconds; if a failure comes from another member's death, 
 def exchange_heartbeats(
     channel: Channel,
     interval: float,
-    obey: Callable[[str | None], Heartbeat],
+    obey: Callable[[Order], Heartbeat],
     sentinels: Callable[[], list[int]] = list,
 ) -> Dismissed:
     """Raises OSError when the leader is lost: TimeoutError if it fell silent.
 
-    `obey` gets the ticket of the latest order, again and again. Without blocking, it sees to it that `follow` runs
-    once for that ticket, and says how that goes. `sentinels` are file descriptors that wake it when there is news.
+    `obey` gets the latest order, again and again. Without blocking, it sees to it that `follow` runs
+    once for each ticket, and says how that goes. `sentinels` are file descriptors that wake it when there is news.
     """
-    silence, ticket, ended = MISSED_HEARTBEATS * interval, None, None
+    silence, order, ended = MISSED_HEARTBEATS * interval, Order(), tuple[str, ...]()
     heard = due = time.monotonic()
     while True:
-        if (beat := obey(ticket)).ended != ended or time.monotonic() >= due:
+        if (beat := obey(order)).ended != ended or time.monotonic() >= due:
             channel.send(beat)
             ended, due = beat.ended, time.monotonic() + interval
         if channel.socket in wait([channel.socket, *sentinels()], max(min(due, heard + silence) - time.monotonic(), 0)):
             if isinstance(message := channel.receive(Order, Dismissed), Dismissed):
                 return message
-            ticket, heard = message.ticket, time.monotonic()
+            order, heard = message, time.monotonic()
         elif time.monotonic() - heard >= silence:
             raise TimeoutError("it has stopped answering")
 
@@ -75,7 +76,7 @@ def follow(
         contextlib.closing(connect()) as channel,
     ):  # `exchange_heartbeats` notices a lost leader
         channel.socket.settimeout(None)
-        channel.send(Attach(ticket))
+        channel.send(Attach(ticket, os.getpid()))
         try:
             runner = load(channel)
             channel.send(Ready(runner.limits, runner.description))

@@ -1,8 +1,8 @@
-"""A server's leader: it admits members, answers their heartbeats, and ends the mesh when one of its members is lost.
+"""A server's leader: it admits members, answers their heartbeats, and ends a mesh when one of its members is lost.
 
 Which members make a mesh, and what follows a loss, is left to a policy (`elastic.py` or `fixed.py`). Each channel has
-a thread here that records what it hears and notifies `changed`. The policy holds `changed` while it looks at the
-members and starts a mesh of them, so none can be lost unnoticed in between.
+a thread here that records what it hears and notifies `changed`. A member may be in several meshes at once: one
+that serves, and one that is being made ready.
 """
 
 import itertools
@@ -18,8 +18,11 @@ from jaxllm.cluster.messages import (
     MISSED_HEARTBEATS,
     Attach,
     Dismissed,
+    Following,
     Heartbeat,
+    Inquiry,
     Offer,
+    Order,
     Read,
     SharedFolder,
     Signalled,
@@ -40,18 +43,19 @@ _EXIT_SECONDS = 5.0  # for dismissed members to exit
 class Leader:
     def __init__(self, title: str, on_signal: Callable[[Member, int], None] | None = None) -> None:
         """`title` formats a member's name for logs and errors. Without `on_signal`, a signalled member has left."""
-        self.changed = threading.Condition()  # guards the members and the mesh
+        self.changed = threading.Condition()  # guards the members and the meshes
+        self.news = threading.Event()  # set with each change, for a policy that thinks without the lock
         self.shared: dict[str, SharedFolder] = {}  # the folders that members may read
         self._title, self._on_signal = title, on_signal
         self._members: dict[str, Member] = {}
-        self._mesh: RemoteRunner | None = None
+        self._meshes: list[RemoteRunner] = []
         self._dismissing = False
 
     def listen(self, host: str, port: int, token: str) -> Listener:
         return Listener(host, port, token, self._answer)
 
     def connected(self) -> list[Member]:
-        return [member for member in self._members.values() if member.channel]
+        return [member for member in self._members.copy().values() if member.channel]
 
     def status(self) -> list[dict[str, Any]]:
         return [member.status() for _, member in sorted(self._members.copy().items())]
@@ -59,12 +63,27 @@ class Leader:
     def start_mesh(
         self, members: Sequence[Member], load_timeout: float | None = None, step_timeout: float | None = None
     ) -> RemoteRunner:
-        """Order each of them to start a runner. Call it while holding `changed`."""
-        mesh = self._mesh = RemoteRunner(members, load_timeout, step_timeout)
-        mesh.ended.add_done_callback(lambda _: self._notify())
-        for member, ticket in zip(members, mesh.tickets, strict=True):
-            member.order(ticket)
+        """Order each of them to start a runner. If one has gone meanwhile, the mesh has ended already."""
+        mesh = RemoteRunner(members, load_timeout, step_timeout)
+        mesh.ended.add_done_callback(lambda _: self.notify())
+        with self.changed:
+            self._meshes.append(mesh)
+            for member, ticket in zip(members, mesh.tickets, strict=True):
+                if not member.channel:
+                    mesh.lose(Loss(f"{member} {member.gone}", member, crash=False))
+                member.tickets += (ticket,)
+                self._order(member)
         return mesh
+
+    def end_mesh(self, mesh: RemoteRunner, reason: str) -> Loss:
+        """Stop its runners. Returns why it ended, which is `reason` unless it had ended before."""
+        mesh.lose(Loss(reason, crash=False))
+        with self.changed:
+            self._meshes.remove(mesh)
+            for member in mesh.members:
+                member.tickets = tuple(ticket for ticket in member.tickets if ticket not in mesh.tickets)
+                self._order(member)
+        return mesh.ended.result()
 
     def dismiss(self, error: Exception | None) -> None:
         """Tell the members to exit, with the error that stopped the server, and wait until they have."""
@@ -74,22 +93,29 @@ class Leader:
                 member.send(Dismissed(failure(error) if error else None))
             self.changed.wait_for(lambda: not self.connected(), _EXIT_SECONDS)
 
-    def _notify(self) -> None:
+    def notify(self) -> None:
+        self.news.set()
         with self.changed:
             self.changed.notify_all()
+
+    def _order(self, member: Member) -> None:
+        links = {name: link for name, link in member.links.items() if name in self._members}
+        member.send(Order(member.tickets, len(self.connected()), links))
 
     # The rest runs on the threads of the channels.
 
     def _answer(self, channel: Channel) -> None:
         channel.max_bytes = CONTROL_BYTES
-        message = channel.receive(Offer, Attach, Read)
+        message = channel.receive(Offer, Attach, Read, Inquiry)
         if isinstance(message, Offer):
             self._exchange_heartbeats(channel, message)
         elif isinstance(message, Read):
             send_bytes(channel, message, self.shared)
-        elif (mesh := self._mesh) and message.ticket in mesh.tickets:
+        elif isinstance(message, Inquiry):
+            channel.send(Following(len(self.connected())))
+        elif mesh := next((mesh for mesh in self._meshes.copy() if message.ticket in mesh.tickets), None):
             channel.max_bytes = MAX_BYTES
-            mesh.read_from(channel, message.ticket)
+            mesh.read_from(channel, message)
 
     def _exchange_heartbeats(self, channel: Channel, offer: Offer) -> None:
         channel.socket.settimeout(MISSED_HEARTBEATS * offer.heartbeat_interval)
@@ -112,9 +138,14 @@ class Leader:
     def _hear(self, member: Member, beat: Heartbeat) -> None:
         with self.changed:
             member.step_seconds = beat.step_seconds if member.layers else 0.0
-            if self._mesh and member.ticket and beat.ended == member.ticket:
-                self._mesh.lose(runner_lost(member))
-            member.order(member.ticket)
+            for mesh in self._meshes:
+                if member in mesh.members and mesh.tickets[mesh.members.index(member)] in beat.ended:
+                    mesh.lose(runner_lost(member))
+            if beat.draining and not member.draining:
+                log.info("%s is draining", member)
+                member.draining = True
+                self.notify()
+            self._order(member)
 
     def _admit(self, channel: Channel, offer: Offer) -> Member:
         ends = channel.socket.getsockname()[0].removeprefix("::ffff:"), channel.peer
@@ -126,12 +157,15 @@ class Leader:
             names = itertools.chain([offer.name], (f"{offer.name}-{number}" for number in itertools.count(2)))
             name = next(name for name in names if name not in taken)
             member = self._members.setdefault(name, Member(name, self._title.format(name), offer))
-            member.offer, member.channel, member.ends, member.links = offer, channel, ends, {}
+            # A worker that was restarted keeps its links. They would now be measured beside a mesh that serves.
+            member.links = (member.links if member.ends[1] == ends[1] else {}) | offer.links
+            member.offer, member.channel, member.ends = offer, channel, ends
             member.since, member.unreachable, member.gone = time.monotonic(), False, ""
+            member.tickets, member.draining = (), False
             for gone in [other for other in self._members.values() if not other.channel][:-MAX_OFFLINE]:
                 del self._members[gone.name]
             log.info("%s joined from %s%s", member, ends[1], f": {offer.hardware}" if offer.hardware else "")
-            self.changed.notify_all()
+            self.notify()
         return member
 
     def _drop(self, member: Member, channel: Channel, reason: str, crash: bool = True) -> None:
@@ -142,8 +176,9 @@ class Leader:
             if not self._dismissing:
                 log.warning("%s is offline: it %s", member, reason)
             member.gone = reason
-            if self._mesh and member.ticket:
-                self._mesh.lose(Loss(f"{member} {reason}", member, crash))
-            member.channel = member.ticket = None
-            member.stand_down(fault=True)
-            self.changed.notify_all()
+            member.channel, member.tickets = None, ()
+            for mesh in self._meshes:
+                if member in mesh.members:
+                    mesh.lose(Loss(f"{member} {reason}", member, crash))
+            member.stand_down(fault=not member.draining)
+            self.notify()

@@ -1,8 +1,9 @@
 """What a leader knows of its members, and the mesh that it would make of workers.
 
-Forming a mesh pauses every request, so a worker has to earn it. It is *settled* once it has been connected for a few
-heartbeats, and only then may it interrupt a running mesh. Each fault doubles that wait, and steady service clears the
-record. A worker that keeps failing is not *trusted*: until it settles, it is used only if the model needs it.
+A new mesh recomputes every request and has an empty prefix cache, so a worker has to earn it. It is *settled* once it
+has been connected for a few heartbeats, and only then may it change a running mesh. Each fault doubles that wait, and
+steady service clears the record. A worker that keeps failing is not *trusted*: until it settles, it is used only if the
+model needs it.
 """
 
 import contextlib
@@ -15,11 +16,11 @@ from typing import Any
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
-from jaxllm.cluster.messages import Hardware, Offer, Order
+from jaxllm.cluster.messages import Hardware, Offer
 from jaxllm.mesh.net.channel import Channel, Message
 from jaxllm.mesh.net.survey import Link
 from jaxllm.models.config import ModelConfig
-from jaxllm.planning.capacity import Device, choose_mesh
+from jaxllm.planning.capacity import Device, Share, choose_mesh
 from jaxllm.planning.speed import Cluster, Pace, quickest
 
 # In heartbeats of the worker.
@@ -39,7 +40,9 @@ class Member:
     offer: Offer
     channel: Channel | None = None  # for control; None is offline
     gone: str = ""  # why it is offline
-    ticket: str | None = None
+    tickets: tuple[str, ...] = ()  # of its runners
+    draining: bool = False
+    pid: int = 0  # of the runner that has the layers
     layers: range = range(0)
     step_seconds: float = 0.0
     since: float = 0.0  # when it joined, or had its last fault
@@ -48,7 +51,7 @@ class Member:
     unreachable: bool = False  # it could not meet the others, which another try is unlikely to change
     served: float = 0.0  # seconds, in the meshes that have ended since its last fault
     ends: tuple[str, str] = ("", "")  # the addresses of its channel: the leader's, then its own
-    links: dict[str, Link] = field(default_factory=dict)  # to other workers, by the instance of their offers
+    links: dict[str, Link] = field(default_factory=dict)  # to other workers, by their names
 
     def __str__(self) -> str:
         return self.title
@@ -67,11 +70,6 @@ class Member:
     def trusted(self) -> bool:
         return self.settled or (self.faults < 2 and not self.unreachable)
 
-    def order(self, ticket: str | None) -> None:
-        """Have it replace its runner by one with this ticket, or by none."""
-        self.ticket = ticket
-        self.send(Order(ticket))
-
     def send(self, message: Message) -> None:
         if self.channel:
             with contextlib.suppress(OSError):  # the channel's own thread will notice
@@ -83,21 +81,23 @@ class Member:
         self.served += 0 if self.serving_since is None else now - self.serving_since
         if self.served > STEADY * self.offer.heartbeat_interval:
             self.faults = 0
-        self.layers, self.step_seconds, self.serving_since = range(0), 0.0, None
+        self.layers, self.pid, self.step_seconds, self.serving_since = range(0), 0, 0.0, None
         if fault and now - self.since > self.offer.heartbeat_interval:  # a death shows on both channels
             self.faults, self.since, self.served = self.faults + 1, now, 0.0
 
     def status(self) -> dict[str, Any]:
         """The fields of a Worker message. A spare is online, with no layers."""
-        joining = self.serving_since is None and (self.ticket or not self.settled)
+        joining = self.serving_since is None and (self.layers or not self.settled)
+        state = "draining" if self.draining else "joining" if joining else "online"
         return {
             "name": self.name,
-            "state": "offline" if self.channel is None else "joining" if joining else "online",
+            "state": state if self.channel else "offline",
             "devices": len(self.hardware.memories),
             "first_layer": self.layers.start,
             "layer_count": len(self.layers),
             "memory_bytes": sum(self.hardware.memories),
             "step_seconds": self.step_seconds,
+            "runner_pid": self.pid,
         }
 
 
@@ -109,6 +109,8 @@ class Seat:
     devices: int
     layers: range
     address: str
+    weights: int  # bytes, over those devices
+    kv_per_token: int
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,11 @@ class Assignment:
     cost: tuple[int, ...]  # lower is better. It says which workers to use, and so leaves their links out
     offered: tuple[Member, ...]  # the workers that the seats were chosen from
     unsurveyed: bool  # with more known of the links, the same seats may get another mesh
+    ample: bool  # it is the mesh that was asked for, if any was, and has room for a fair KV cache
+
+    @property
+    def members(self) -> list[Member]:
+        return [seat.member for seat in self.seats]
 
     @property
     def seating(self) -> list[tuple[Member, int]]:
@@ -157,21 +164,25 @@ def _assign(
     placement = choose_mesh(config, options, devices, spares=True)
     cost = (devices[0].platform == "cpu", str(placement.shape) != wanted.mesh, options != wanted, *placement.rank)
     seated: dict[Hashable, Member] = {owners[index].name: owners[index] for index in placement.devices}
-    known = all(b.offer.instance in a.links for a, b in itertools.permutations(seated.values(), 2))
+    known = all(b.name in a.links for a, b in itertools.permutations(seated.values(), 2))
     # What a socket shows says little of NCCL's links, and Gloo adds much of its own to each exchange.
     weighed = devices[0].platform == "cpu" and options.links != "xla"
     if weighed and known:
-        cluster = Cluster(devices, Pace(fastest, pace.multiply), lambda a, b: seated[a].links[seated[b].offer.instance])
+        cluster = Cluster(devices, Pace(fastest, pace.multiply), lambda a, b: seated[a].links[seated[b].name])
         placement = quickest(config, options, cluster, placement)
-    held: dict[Member, list[range]] = {}
+    held: dict[Member, list[Share]] = {}
     for index, share in zip(placement.devices, placement.shares, strict=True):
-        held.setdefault(owners[index], []).append(share.layers)
-    seats = tuple(
-        Seat(member, len(layers), range(layers[0].start, layers[-1].stop), _address(member, members))
-        for member, layers in held.items()
-    )
+        held.setdefault(owners[index], []).append(share)
+    seats = tuple(_seat(member, shares, _address(member, members)) for member, shares in held.items())
+    ample = placement.roomy and (wanted.mesh is None or not cost[1])
     options = replace(options, mesh=str(placement.shape), stage_layers=placement.stage_layers)
-    return Assignment(options, seats, cost, tuple(members), weighed and not known)
+    return Assignment(options, seats, cost, tuple(members), weighed and not known, ample)
+
+
+def _seat(member: Member, shares: list[Share], address: str) -> Seat:
+    layers = range(shares[0].layers.start, shares[-1].layers.stop)
+    weights, kv = sum(share.weights for share in shares), sum(share.kv_per_token for share in shares)
+    return Seat(member, len(shares), layers, address, weights, kv)
 
 
 def _address(member: Member, members: Sequence[Member]) -> str:

@@ -2,13 +2,14 @@
 
 control   Offer, then Heartbeat and Order in turn; Signalled from the member, or Dismissed from the leader
 steps     Attach, (FreePort, Build, (Surveyed, Build,)) Ready, then Step, Collect, Draft and Result; or Failed
+inquiry   Inquiry, then Following
 file      Read, then Results, or Failed
 
 A field's annotation holds the values that its reader can act on, and a channel refuses any other.
 """
 
 from dataclasses import astuple
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -57,6 +58,7 @@ class Hardware(Message, frozen=True):
     memories: tuple[Annotated[int, Meta(ge=0, le=2**60)], ...]  # bytes, for each device
     speed: Annotated[float, Meta(ge=1e-3, le=1e18)]  # bytes of weights that one device gets through in a second
     multiply: Annotated[float, Meta(ge=1e-3, le=1e18)]  # weights times tokens, likewise
+    disk: Annotated[int, Meta(ge=0, le=2**60)] = 0  # bytes of packed slices that it may keep
 
     def __str__(self) -> str:
         memory, speed = format_size(sum(self.memories)), format_size(self.speed)
@@ -71,17 +73,31 @@ class Offer(Message, frozen=True):
     heartbeat_interval: Annotated[float, Meta(ge=0.05, le=600)]
     hardware: Hardware | None = None  # for the leader to choose a mesh by; a fixed mesh has no choice to make
     advertise_host: Name | None = None
+    # What its last leader knew, so that the next need not wait or measure.
+    fellows: Natural = 0  # that leader's workers, who may come here too
+    links: dict[str, Link] = {}  # noqa: RUF012 - msgspec copies it
 
 
 class Heartbeat(Message, frozen=True):
     step_seconds: Seconds = 0.0
-    ended: str | None = None  # the ticket of a runner that is gone
+    ended: tuple[str, ...] = ()  # the tickets of runners that are gone
+    draining: bool = False  # it will exit once it is ordered to run none
 
 
 class Order(Message, frozen=True):
-    """To a member: run one runner with this ticket, or none. It also answers each heartbeat."""
+    """To a member: run a runner for each of these tickets, and no other. It also answers each heartbeat."""
 
-    ticket: str | None
+    tickets: tuple[str, ...] = ()
+    workers: Natural = 0  # that the leader has
+    links: dict[str, Link] = {}  # noqa: RUF012 - of this member, by the others' names
+
+
+class Inquiry(Message, frozen=True):
+    """Opens a channel on which a worker asks one of its leaders how many follow it."""
+
+
+class Following(Message, frozen=True):
+    workers: Natural
 
 
 class Signalled(Message, frozen=True):
@@ -100,6 +116,7 @@ class Attach(Message, frozen=True):
     """Opens a channel for steps. A ticket is good for one place in one mesh."""
 
     ticket: str
+    pid: Annotated[int, Meta(ge=0, lt=2**31)] = 0
 
 
 class FreePort(Message, frozen=True):
@@ -128,6 +145,8 @@ class Build(Message, frozen=True):
     digest: str | None  # of the manifest that the leader saw at the model's URL
     seconds: Seconds  # that are left for loading
     survey: bool = False  # only join and measure the links; another Build will follow
+    # "hurry": requests wait, so compile what they need as they need it. "rehearse": only fill the disk's caches.
+    purpose: Literal["serve", "hurry", "rehearse"] = "serve"
 
     def __post_init__(self) -> None:
         if self.index >= len(self.devices):
@@ -152,6 +171,12 @@ class Ready(Message, frozen=True):
         tables = 0 < layout.tables <= limits.pages and (layout.full or not limits.draft_context)
         if not (in_range and tables and bool(layout.window) == bool(layout.sliding)):
             raise ValueError(f"no runner has {self.limits}")
+
+
+class Compiling(Message, frozen=True):
+    """From a worker's child process that is Ready before it has all its programs, and again once it has them."""
+
+    still: bool
 
 
 class Collect(Message, frozen=True):

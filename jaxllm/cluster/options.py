@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from jaxllm.base.declare import check_fields, integer, option, real, refuse
+from jaxllm.base.declare import boolean, check_fields, integer, option, real, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.sizes import parse_size
 from jaxllm.cluster.join import split_address
@@ -25,6 +25,23 @@ def _token(name: str, value: Any) -> str:
     return token
 
 
+def _replicas(name: str, value: Any) -> int | str:
+    if value == "auto":
+        return value
+    if not str(value).isascii() or not str(value).isdecimal() or not 1 <= float(value) <= 4096:
+        raise refuse(name, "auto, or an integer from 1 to 4096", value)
+    return int(value)
+
+
+def _leaders(name: str, value: Any) -> tuple[tuple[str, int], ...]:
+    addresses = value.split(",") if isinstance(value, str) else value
+    return tuple(dict.fromkeys(split_address(name, address) for address in addresses))
+
+
+def _size_or_nothing(name: str, value: Any) -> int:
+    return 0 if str(value).strip() == "0" else parse_size(name, value)
+
+
 def token_from_environment() -> dict[str, Any]:
     return {"cluster_token": token} if (token := os.environ.get("JAXLLM_CLUSTER_TOKEN")) else {}
 
@@ -37,6 +54,10 @@ class LeaderOptions:
     cluster_host: str = option("127.0.0.1", "The address of --cluster-port; 0.0.0.0 is every interface.", _word)
     cluster_token: str | None = option(None, _TOKEN_HELP, _token)
     min_workers: int = option(1, "Workers to wait for before the first start.", integer(1, 4096), int)
+    replicas: int | str = option(
+        1, "Meshes to form, each with the whole model; auto is as many as have ample room.", _replicas
+    )
+    rehearse: bool = option(True, "Prepare the meshes that would follow the loss of a worker.", boolean, bool)
     recovery_timeout: float = option(
         60.0, "Seconds that requests wait while the workers cannot hold the model.", real(0, 1e7), float
     )
@@ -51,7 +72,7 @@ class LeaderOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
-    join: Any = option(None, "HOST:PORT of the leader's --cluster-port.", split_address)
+    join: Any = option(None, "HOST:PORT of the leader's --cluster-port, or several, with commas between.", _leaders)
     cluster_token: str | None = option(None, _TOKEN_HELP, _token)
     name: str | None = option(None, "Its name in status and metrics. By default, the host's.", _word)
     memory: int | None = option(None, "Memory to offer over all devices, such as 16GB. By default, all.", parse_size)
@@ -64,8 +85,16 @@ class WorkerOptions:
     heartbeat_interval: float = option(
         1.0, "Seconds between heartbeats. Five that are missed make it offline.", real(0.05, 600), float
     )
+    grace_period: float = option(
+        300.0, "Seconds that it serves on after SIGTERM, while a mesh forms without it.", real(0, 1e7), float
+    )
+    slice_cache: int | None = option(
+        None,
+        "Disk space for packed weights, or 0. By default, 4 times its memory, or half the free disk if less.",
+        _size_or_nothing,
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if self.join is None:
+        if not self.join:
             raise InvalidArgument("a worker needs --join HOST:PORT, with the leader's --cluster-port")

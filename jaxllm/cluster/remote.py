@@ -22,7 +22,18 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.cluster.members import Member
-from jaxllm.cluster.messages import Collect, Draft, Failed, FreePort, Ready, Result, Surveyed, check_result
+from jaxllm.cluster.messages import (
+    Attach,
+    Collect,
+    Compiling,
+    Draft,
+    Failed,
+    FreePort,
+    Ready,
+    Result,
+    Surveyed,
+    check_result,
+)
 from jaxllm.engine.engine import MeshLost
 from jaxllm.engine.step import Description, Limits, Runner, Step
 from jaxllm.mesh.net.channel import BadMessage, Channel, encode
@@ -57,6 +68,8 @@ class RemoteRunner:
         """`members` are in the order of JAX's process index."""
         self.members = list(members)
         self.tickets = [secrets.token_hex(16) for _ in members]
+        self.pids = [0] * len(members)
+        self.compiling: set[int] = set()  # the processes that are ready, but lack some programs
         self.loss: Loss | None = None
         self.ended: Future[Loss] = Future()
         self._began, self._load_timeout, self._step_timeout = time.monotonic(), load_timeout, step_timeout
@@ -64,6 +77,7 @@ class RemoteRunner:
         self._lock = threading.Lock()  # guards `loss` and `_channels`
         self._channels: dict[int, Channel] = {}
         self._local: Runner | None = None
+        self._compiled_at = 0.0
         self._in_flight: deque[Step] = deque()
         self._interrupted = False  # whether a crash met a step in flight
 
@@ -127,16 +141,24 @@ class RemoteRunner:
         """A local runner is left open: its process is about to exit, and a step in flight may never end."""
         self.lose(CLOSED)
 
-    def read_from(self, channel: Channel, ticket: str) -> None:
+    def read_from(self, channel: Channel, attach: Attach) -> None:
         """Read one process's channel until the mesh ends."""
-        index = self.tickets.index(ticket)
+        index = self.tickets.index(attach.ticket)
         with self._lock:
             if self.loss or self._channels.setdefault(index, channel) is not channel:
                 return
+        self.pids[index] = attach.pid
         channel.socket.settimeout(None)
         try:
-            while not isinstance(message := channel.receive(Result, FreePort, Surveyed, Ready, Failed), Failed):
-                self._heard.put((index, message))
+            kinds = Result, FreePort, Surveyed, Ready, Compiling, Failed
+            while not isinstance(message := channel.receive(*kinds), Failed):
+                if not isinstance(message, Compiling):
+                    self._heard.put((index, message))
+                elif message.still:
+                    self.compiling.add(index)
+                else:
+                    self._compiled_at = time.monotonic()
+                    self.compiling.discard(index)
             member = self.members[
                 index if message.culprit is None or message.culprit >= len(self.members) else message.culprit
             ]
@@ -159,7 +181,14 @@ class RemoteRunner:
         self.ended.set_result(loss)
 
     def _result_of(self, step: Step) -> np.ndarray:
-        if not (news := self._next(Result, self._step_timeout)):
+        """Compiling belongs to loading, and has its time limit."""
+        while True:
+            asked = time.monotonic()
+            news = self._next(Result, self._step_timeout)
+            loading = self._load_timeout and asked < self._began + self._load_timeout
+            if news or not (loading and (self.compiling or self._compiled_at > asked)):
+                break
+        if not news:
             reason = f"the runners gave no result within --step-timeout, which is {self._step_timeout:g} s"
             raise self._abandon(Loss(reason))
         index, array = news[0], news[1].array

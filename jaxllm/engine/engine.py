@@ -1,5 +1,6 @@
 """The loop that owns the scheduler and the runner. Other threads reach it through a queue."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable, as_jaxllm_error
 from jaxllm.engine.batch import MicroBatch
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 _SWEEP_SECONDS = 0.1  # how often time-outs are checked
 BLOCKED_TIMEOUT = 60.0  # seconds that a request with no time-out of its own waits for pages that sessions hold
+_SESSION_LOST = "the mesh changed, and this session lost its KV cache; open a new session"
 
 
 class MeshLost(Exception):
@@ -50,6 +52,14 @@ class Load:
     generated_tokens: int
 
 
+class Others(Protocol):
+    """The other engines of one model."""
+
+    def any_serves(self) -> bool: ...
+
+    def take_over(self, requests: Sequence[Request]) -> None: ...
+
+
 class Engine:
     """Call `start` to run it on a thread of its own, or drive it with `turn`."""
 
@@ -65,6 +75,9 @@ class Engine:
         self.runner = runner
         self.intake = intake
         self.stopped: Future[JaxllmError] = Future()  # resolves to the error that requests get from then on
+        self.lost = False  # the runner is gone, and none has replaced it yet
+        self.others: Others | None = None  # that go on with its requests then
+        self.moved = 0  # requests that it has passed to them
         self._speculate = speculate
         self._scheduler = Scheduler(runner.limits, prefix_cache, self._speculator(runner))
         self._max_queue, self._queue_timeout = max_queue, queue_timeout
@@ -72,12 +85,22 @@ class Engine:
         self._in_flight: deque[MicroBatch] = deque()
         self._paused_for: deque[tuple[Callable[[], object], Future]] = deque()
         self._next_sweep = 0.0
-        self._lost = False  # the runner is gone, and none has replaced it yet
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()  # guards the three below
         self.refusal: JaxllmError | None = None
         self._live: set[Request] = set()
         self._error: JaxllmError | None = None
+
+    @property
+    def busy(self) -> int:
+        """How many requests it has, running or not."""
+        return len(self._live)
+
+    @property
+    def places(self) -> int:
+        """How many of them can run. A burst that free places will absorb at the next step does not count as queued."""
+        scheduler = self._scheduler
+        return len(scheduler.running) if scheduler.short_of_pages else scheduler.limits.max_running
 
     def start(self) -> None:
         self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
@@ -87,9 +110,25 @@ class Engine:
         """Queue all of the requests, or none."""
         with self._lock:
             self._check_open()
-            self._check_room(len(requests))
+            check_queue(self.busy + len(requests) - self.places, self._max_queue)
             self._live.update(requests)
             self._inbox.put(lambda: self._add(requests))
+
+    def adopt(self, requests: Sequence[Request]) -> None:
+        """Go on with requests that another engine has given up. They had their room in the queue there."""
+        with self._lock:
+            if not (error := self._error or self.refusal):
+                self._live.update(requests)
+                return self._inbox.put(lambda: self._add(requests))
+        for request in requests:
+            request.done = True
+            self._tell(request, error)
+
+    def cached_pages(self, keys: Sequence[bytes]) -> int:
+        """How long a prefix of these pages its cache has now."""
+        with contextlib.suppress(KeyError):  # the engine's thread has just evicted one
+            return len(self._scheduler.pool.lookup((key, 0) for key in keys))
+        return 0
 
     def wait(self, results: "queue.SimpleQueue[T]", request: Request) -> T:
         """Take the next of `results`, which the sinks of `request` and its like fill."""
@@ -98,7 +137,8 @@ class Engine:
     def cancel(self, request: Request) -> None:
         """End a request before the next step, if it has not ended. Its sink is not told."""
         if not request.done:
-            self._inbox.put(lambda: self._end(request))
+            request.cancelled = True
+            self._inbox.put(lambda: self._end_if_here(request))
 
     def unpin(self, pinned: Pinned) -> None:
         """Close a session and free its pages."""
@@ -118,7 +158,7 @@ class Engine:
 
         def replace() -> None:
             self._start_over(runner)
-            self.runner, self._lost = runner, False
+            self.runner, self.lost = runner, False
 
         self._inbox.put(replace)
 
@@ -127,7 +167,7 @@ class Engine:
         with self._lock:
             self.refusal = error
             for request in self._live if error else ():
-                self._inbox.put(partial(self._end, request, error))
+                self._inbox.put(partial(self._end_if_here, request, error))
 
     def forget_prefixes(self) -> None:
         """Empty the prefix cache, for new weights. Call it through `between_steps`."""
@@ -170,8 +210,10 @@ class Engine:
                 future.set_result(action())
             except Exception as error:
                 future.set_exception(error)
+        if self.lost and self.others and self.others.any_serves():
+            self._hand_over(self.others)
         try:
-            return not self._lost and self._step()
+            return not self.lost and self._step()
         except MeshLost as loss:
             pieces = [piece for batch in self._in_flight for piece in batch.pieces] if loss.crashed else []
             if culprit := self._scheduler.suspects.accuse(pieces):
@@ -179,8 +221,8 @@ class Engine:
                 blame = f"this request crashed the runner {MAX_CRASHES} times; do not repeat it"
                 self._end(culprit, InvalidArgument(blame))  # the one kind of error that clients do not retry
             self._start_over(self.runner)
-            self._lost = True
-            return False
+            self.lost = True
+            return bool(self.others)
 
     def _step(self) -> bool:
         suspects = self._scheduler.suspects
@@ -229,9 +271,18 @@ class Engine:
 
     def _start_over(self, runner: Runner) -> None:
         for pinned in [pinned for pinned in self._scheduler.sessions if pinned.pages]:
-            self._unpin(pinned, Aborted("the mesh changed, and this session lost its KV cache; open a new session"))
+            self._unpin(pinned, Aborted(_SESSION_LOST))
         self._in_flight.clear()
         self._scheduler.restart(runner.limits, self._speculator(runner))
+
+    def _hand_over(self, others: Others) -> None:
+        for pinned in list(self._scheduler.sessions):
+            self._unpin(pinned, Aborted(_SESSION_LOST))
+        if requests := self._scheduler.give_up():
+            with self._lock:
+                self._live.difference_update(requests)
+            self.moved += len(requests)
+            others.take_over(requests)
 
     def _speculator(self, runner: Runner) -> Speculator | None:
         return Speculator(runner, self._decide) if self._speculate else None
@@ -275,25 +326,23 @@ class Engine:
         if error := self._error or self.refusal:
             raise error.copy()
 
-    def _check_room(self, count: int) -> None:
-        if self._max_queue is None:
-            return
-        scheduler = self._scheduler
-        # A burst that free places will absorb at the next step does not count as queued.
-        places = len(scheduler.running) if scheduler.short_of_pages else scheduler.limits.max_running
-        if len(self._live) + count - places > self._max_queue:
-            raise Overloaded(f"the queue is full (max_queue is {self._max_queue}); try again later")
-
     def _add(self, requests: Sequence[Request]) -> None:
         caller = object()
         for request in requests:
-            request.caller = caller
+            request.caller = request.caller or caller
             if request.timeout is None:
                 request.timeout = self._queue_timeout
             if request.pinned and (error := request.pinned.error or _too_long(request, self._scheduler.limits)):
                 self._end(request, error)
+            elif request.cancelled:  # perhaps on its way from another engine
+                self._end(request)
             elif not request.done:
                 self._scheduler.add(request)
+
+    def _end_if_here(self, request: Request, error: JaxllmError | None = None) -> None:
+        """It may have gone to another engine since this was asked for."""
+        if request in self._live:
+            self._end(request, error)
 
     def _end(self, request: Request, error: JaxllmError | None = None) -> None:
         if request.done:
@@ -343,6 +392,11 @@ class Engine:
         for pinned in self._scheduler.sessions - {request.pinned for request in requests}:
             if pinned.idle_timeout is not None and now - pinned.last_used > pinned.idle_timeout:
                 self._unpin(pinned, Aborted(f"the session was freed after {pinned.idle_timeout:g} s of idleness"))
+
+
+def check_queue(waiting: int, max_queue: int | None) -> None:
+    if max_queue is not None and waiting > max_queue:
+        raise Overloaded(f"the queue is full (max_queue is {max_queue}); try again later")
 
 
 def _too_long(request: Request, limits: Limits) -> InvalidArgument | None:

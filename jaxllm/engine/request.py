@@ -48,6 +48,8 @@ class Request(abc.ABC):
         self.caller: object = None  # the same for requests that were submitted together
         self.resting = False  # it waits for something outside the engine, and gets no step until the next sweep
         self.done = False
+        self.cancelled = False  # any thread may set it
+        self.crashes, self.crashed_before = 0, 0  # that it was in flight for, and the position that it was to reach
         self.pages = PageTables()
         self.scheduled = 0  # positions given to the runner
         self.steps_in_flight = 0

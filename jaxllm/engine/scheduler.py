@@ -52,8 +52,20 @@ class Scheduler:
             request.last_step = self._turn
             request.choose_rope(self.limits.short_length)
             self.running.insert(0, request)
+        elif request.started:  # on another engine
+            self.suspects.inherit(request)
+            self.waiting.add_first(request)
         else:
             self.waiting.add(request)
+
+    def give_up(self) -> list[Request]:
+        """Take out every request, after `restart`, in the order in which `add` should get them."""
+        requests = self.requests()
+        for request in requests:
+            self.remove(request)
+            self.suspects.alone.discard(request)
+            request.last_step = -1
+        return [r for r in reversed(requests) if r.started] + [r for r in requests if not r.started]
 
     def remove(self, request: Request) -> None:
         """Take out a request that is done. Its pages are free once its last step is collected."""

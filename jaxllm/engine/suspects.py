@@ -14,7 +14,6 @@ class Suspects:
 
     def __init__(self) -> None:
         self.alone: set[Request] = set()
-        self._crashes: dict[Request, tuple[int, int]] = {}  # how many, and the position that it was to reach
 
     def accuse(self, in_flight: Sequence[Piece]) -> Request | None:
         """Count a crash, and return the request that is now known to cause them."""
@@ -22,24 +21,27 @@ class Suspects:
         for request, stop in stops.items():
             if request.done:
                 continue
-            count = self._crashes.get(request, (0, 0))[0] + 1
-            self._crashes[request] = count, stop
-            if count >= ALONE_FROM:
-                self.alone.add(request)
-            if count >= MAX_CRASHES and len(stops) == 1:
+            request.crashes, request.crashed_before = request.crashes + 1, stop
+            self.inherit(request)
+            if request.crashes >= MAX_CRASHES and len(stops) == 1:
                 return request
         return None
+
+    def inherit(self, request: Request) -> None:
+        """The count stays with a request, or it would go round the replicas and crash each for ever."""
+        if request.crashes >= ALONE_FROM:
+            self.alone.add(request)
 
     def isolate(self, pieces: Sequence[Piece]) -> None:
         """Give these requests steps of their own, until each gets past its piece."""
         for piece in pieces:
-            self._crashes[piece.request] = self._crashes.get(piece.request, (0, 0))[0], piece.stop
+            piece.request.crashed_before = piece.stop
             self.alone.add(piece.request)
 
     def passed(self, piece: Piece) -> None:
-        if (crashes := self._crashes.get(piece.request)) and piece.stop >= crashes[1]:
+        if 0 < piece.request.crashed_before <= piece.stop:
             self.forget(piece.request)
 
     def forget(self, request: Request) -> None:
-        self._crashes.pop(request, None)
+        request.crashes = request.crashed_before = 0
         self.alone.discard(request)

@@ -68,7 +68,7 @@ def choose_limits(
     if (tokens := options.kv_cache_tokens) is None:
         tokens = min(SCRIPT_TOKENS, room // 4)
         if serving:  # a CPU's memory is shared with everything else on the machine
-            tokens = max(tokens, room // 8 if cpu else room * 17 // 20)
+            tokens = max(tokens, _coarse(room // 8) if cpu else room * 17 // 20)
         least = options.max_context or PAGE_SIZE  # which even a session reaches, if there is room
         least = least if least <= room else kv_tokens_for(options, layout, stages, cpu, least)
         tokens = max(min(tokens, max(running * context, SCRIPT_TOKENS)), least)
@@ -91,6 +91,11 @@ def choose_limits(
 def short_length(config: ModelConfig) -> int:
     """The most tokens in a sequence with LongRoPE's short factors, or 0 without LongRoPE."""
     return max((rope.short_length for rope in config.layer_ropes or (config.rope,) if rope), default=0)
+
+
+def _coarse(tokens: int) -> int:
+    """Rounded up to three bits. Free memory differs from start to start, and a pool's size is part of its programs."""
+    return tokens + -tokens % (1 << max(tokens.bit_length() - 3, 0))
 
 
 def _step_tokens(options: Options, cpu: bool) -> int:

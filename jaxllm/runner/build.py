@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -33,6 +33,7 @@ from jaxllm.runner.opening import OpenedModel, about_the_draft, open_tensors
 from jaxllm.runner.placing import place_model
 from jaxllm.weights.adapter import saved_tensors
 from jaxllm.weights.formats import plan_formats
+from jaxllm.weights.kept import KeptSlices
 from jaxllm.weights.load import Loader, local_names
 from jaxllm.weights.params import Params
 from jaxllm.weights.published import log_imports
@@ -43,16 +44,18 @@ log = logging.getLogger(__name__)
 Loaded = tuple[Network, Params]
 
 
-def build_runner(
-    opened: OpenedModel,
-    serving: bool,
-    per_process: Sequence[int] | None = None,
-    memory: int | None = None,
-) -> DeviceRunner:
-    """Every process of the mesh calls it, and all return or raise together.
+@dataclass(frozen=True)
+class Lent:
+    """What a worker gives to a mesh, which may be built while another serves."""
 
-    `per_process` is how many devices each gives to `options.mesh`. `memory` is the most bytes that this one may use.
-    """
+    per_process: Sequence[int]  # how many devices each process gives to `options.mesh`
+    memory: int  # bytes, over this one's devices
+    slices: KeptSlices | None = None
+    draft_slices: KeptSlices | None = None
+
+
+def build_runner(opened: OpenedModel, serving: bool, lent: Lent | None = None) -> DeviceRunner:
+    """Every process of the mesh calls it, and all return or raise together. It compiles no step."""
     options, config, hosts = opened.options, opened.config, all_hosts(opened.options.mesh)
     tensors = hosts.together(lambda: open_tensors(opened))
     if hosts.count > 1:
@@ -62,14 +65,15 @@ def build_runner(
     if hosts.count == 1 or jax.default_backend() != "cpu":  # else only process 0 would gain, and wait for the rest
         enable_compile_cache()
     replace_damaged_entries()
-    options, mesh = place_model(opened, tensors, hosts, per_process)
-    network, params = load_network(options, tensors, mesh, hosts)
-    draft = hosts.together(lambda: _load_draft(opened, mesh) if hosts.index == 0 else None)
+    options, mesh = place_model(opened, tensors, hosts, lent.per_process if lent else None)
+    network, params = load_network(options, tensors, mesh, hosts, lent.slices if lent else None)
+    small_slices = lent.draft_slices if lent else None
+    draft = hosts.together(lambda: _load_draft(opened, mesh, small_slices) if hosts.index == 0 else None)
     draft_context = hosts.gather(draft[0].model.config.max_position_embeddings if draft else 0)[0]
     network = replace(network, layout=choose_layout(config, network.plan.layers, drafting=draft_context > 0))
     shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
     scratch = 0 if platform == "cpu" else scratch_bytes(replace(options, kernels=kernels), config, network.plan)
-    room = min(hosts.gather(_kv_room(network, params, draft, memory, scratch)))
+    room = min(hosts.gather(_kv_room(network, params, draft, lent.memory if lent else None, scratch)))
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving, network.layout)
     limits = replace(limits, draft_context=min(draft_context, limits.max_context))
     placement = tuple(map(len, network.plan.layers)), tuple(device.process_index for device in mesh.devices.flat)
@@ -78,17 +82,17 @@ def build_runner(
     network.links.connect()
 
     def start() -> DeviceRunner:
-        small = DeviceRunner(*draft, replace(limits, stages=1, layout=ONE_TABLE), description) if draft else None
+        untouched, alone = bool(lent) and kernels == "native", replace(limits, stages=1, layout=ONE_TABLE)
+        small = DeviceRunner(*draft, alone, description, None, untouched) if draft else None
         drafter = DraftRunner(small, small.network.model.config, config) if small else None
-        runner = DeviceRunner(network, params, limits, description, drafter)
-        if serving:
-            runner.compile_all()
-        return runner
+        return DeviceRunner(network, params, limits, description, drafter, untouched)
 
     return hosts.together(start)
 
 
-def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -> Loaded:
+def load_network(
+    options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts, kept: KeptSlices | None = None
+) -> Loaded:
     """The hosts settle on kernels and formats first, so a difference shows before any of them reads a weight."""
     model, platform = tensors.model, mesh.devices.flat[0].platform
     shape = MeshShape(*mesh.devices.shape)
@@ -116,20 +120,24 @@ def load_network(options: Options, tensors: Tensors, mesh: Mesh, hosts: Hosts) -
             )
     loader = Loader(tensors, plan_formats(model, stored.__getitem__, options), plan, kernels, mesh)
     network = Network(model, plan, kernels, links, mesh, platform, options.dtype == "float32", loader, alike)
-    return replace(network, kv_dtype=options.kv_dtype), hosts.together(loader.load)
+    return replace(network, kv_dtype=options.kv_dtype), hosts.together(replace(loader, kept=kept).load)
 
 
-def _load_draft(opened: OpenedModel, mesh: Mesh) -> Loaded | None:
+def _load_draft(opened: OpenedModel, mesh: Mesh, kept: KeptSlices | None) -> Loaded | None:
     if not opened.draft:
         return None
     with about_the_draft():
         alone = Mesh(np.array([mesh.local_devices[:1]]), AXES)
-        return load_network(opened.draft.options, open_tensors(opened.draft), alone, Hosts())
+        return load_network(opened.draft.options, open_tensors(opened.draft), alone, Hosts(), kept)
 
 
 def _kv_room(network: Network, params: Params, draft: Loaded | None, memory: int | None, scratch: int) -> int:
-    """How many tokens of KV cache would fill the free memory of this process's devices."""
-    free = max(free_memory(network.mesh) - scratch, 0)
+    """How many tokens of KV cache would fill the free memory of this process's devices.
+
+    A CPU worker goes by the `memory` that it offered alone. Another mesh may still hold some, and the same answer each
+    time means the same programs.
+    """
+    free = memory if memory is not None and network.platform == "cpu" else max(free_memory(network.mesh) - scratch, 0)
     if memory is not None:
         # The layer slots that a short stage leaves empty take no memory on a CPU.
         stage = np.argwhere(network.mesh.devices == network.mesh.local_devices[0])[0, 0]

@@ -1,14 +1,22 @@
-"""Keeps compiled programs between runs, in JAX's persistent cache."""
+"""Keeps compiled programs between runs: in JAX's persistent cache, or in our own where that would not help."""
 
 import contextlib
 import functools
+import hashlib
 import logging
 import os
+import secrets
+from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.sharding import Mesh
+
+from jaxllm.base.host import cache_folder, processor
 
 log = logging.getLogger(__name__)
 
@@ -17,12 +25,36 @@ def enable_compile_cache() -> None:
     """In our own folder, unless the user has said where, or not to."""
     if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
         return
-    with contextlib.suppress(OSError, RuntimeError):  # no home, or a read-only one
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxllm" / "xla"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            compilation_cache.set_cache_dir(str(folder))
-            compilation_cache.reset_cache()  # JAX decides once whether it has a cache
+    if folder := cache_folder("xla"):
+        compilation_cache.set_cache_dir(str(folder))
+        compilation_cache.reset_cache()  # JAX decides once whether it has a cache
+
+
+def compile_program(lowered: jax.stages.Lowered, mesh: Mesh, options: dict[str, Any] | None = None) -> Callable:
+    """JAX keeps programs only for process 0, so on CPUs each process of several keeps its own.
+
+    Accelerators tune their programs together, and so must all compile or none.
+    """
+    spread = mesh.is_multi_process and mesh.local_devices[0].platform == "cpu"
+    if not (spread and jax.config.jax_enable_compilation_cache and (folder := cache_folder("programs"))):  # type: ignore[attr-defined]
+        return lowered.compile(options)
+    devices = list(mesh.devices.flat)
+    facts = lowered.as_text(), options, [device.id for device in devices], jax.process_index(), _compiler()
+    path = folder / hashlib.sha256(repr(facts).encode()).hexdigest()
+    try:
+        return deserialize_and_load(path.read_bytes(), lowered.in_tree, lowered.out_tree, execution_devices=devices)
+    except Exception as error:  # it is missing or damaged
+        log.debug("compiling %s: %s", path.name, error)
+    program, part = lowered.compile(options), path.with_suffix(f".{secrets.token_hex(8)}")
+    with contextlib.suppress(OSError, ValueError, NotImplementedError):  # a full disk, or JAX cannot store this one
+        part.write_bytes(serialize(program)[0])
+        part.replace(path)
+    return program
+
+
+@functools.cache
+def _compiler() -> tuple[str, ...]:
+    return version("jax"), version("jaxlib"), os.environ.get("XLA_FLAGS", ""), processor()
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,11 +15,22 @@ import numpy as np
 
 from jaxllm.base.progress import progress
 from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
+from jaxllm.kernels.native.kernels import native_call
+from jaxllm.runner.compile_cache import compile_program
 from jaxllm.runner.draft import DraftRunner
 from jaxllm.runner.gradient import trace_backward
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, as_columns, buckets
-from jaxllm.runner.program import HEAD_ROWS, Inputs, abstract_inputs, abstract_state, trace_head, trace_step
+from jaxllm.runner.program import (
+    HEAD_ROWS,
+    Inputs,
+    abstract_inputs,
+    abstract_state,
+    specs_of,
+    trace,
+    trace_head,
+    trace_step,
+)
 from jaxllm.weights.params import Params
 
 log = logging.getLogger(__name__)
@@ -45,22 +57,26 @@ class DeviceRunner:
         limits: Limits,
         description: Description,
         draft: DraftRunner | None = None,
+        untouched: bool = False,
     ) -> None:
+        """With `untouched`, which needs the native kernels, the KV pool takes memory only as it is used."""
         self.network, self.params, self.limits, self.description = network, params, limits, description
         self._draft = draft
         self._buckets = buckets(limits, network.width, network.model.config.vocab_size)
         self._programs: dict[Shape, Callable] = {}
         self._blank_inputs: dict[Bucket, Inputs] = {}
         with jax.set_mesh(network.mesh):  # in place of any that the user's script has set
-            self._state = _zeros(abstract_state(network, limits))
+            self._state = _device_zeros(network, abstract_state(network, limits), untouched)
         self._stages: list[Step | None] = [None] * limits.stages  # what each will work on at the next tick
         # While this is a list, each call adds its ledgers, and the step that it finished.
         self.ledgers: list[tuple[jax.Array, Step | None]] | None = None
         self._finished: deque[tuple[Step, jax.Array | np.ndarray]] = deque()
         self._compiler = ThreadPoolExecutor(1, "jaxllm-compiler")
         self._compiling: dict[int, Future[None]] = {}  # backward passes, by their tokens
+        self._locks: dict[Shape, threading.Lock] = {}  # so that two threads do not compile one program
 
     def compile_all(self, heads: bool = True) -> None:
+        """On CPUs another thread may call it, while steps compile what they need first."""
         if self._draft:
             self._draft.runner.compile_all(heads=False)
         shapes: list[Shape] = [*self._buckets, *(HEADS.values() if heads else ())]
@@ -196,26 +212,33 @@ class DeviceRunner:
 
     def _compile(self, bucket: Shape) -> None:
         links = self.network.links.differentiable() if isinstance(bucket, int) else self.network.links
-        with jax.set_mesh(self.network.mesh):
-            self._programs[bucket] = self._trace(bucket).lower().compile(links.compiler_options)
+        with self._locks.setdefault(bucket, threading.Lock()), jax.set_mesh(mesh := self.network.mesh):
+            if bucket not in self._programs:
+                self._programs[bucket] = compile_program(self._trace(bucket).lower(), mesh, links.compiler_options)
 
     def _trace(self, bucket: Shape) -> jax.stages.Traced:
         if isinstance(bucket, Head):
             return trace_head(self.network, self.params, bucket.output)
         if isinstance(bucket, int):
             return trace_backward(self.network, self.params, bucket)
-        self._blank_inputs[bucket] = _zeros(abstract_inputs(self.network, self.limits, bucket), from_host=True)
+        self._blank_inputs[bucket] = _host_zeros(abstract_inputs(self.network, self.limits, bucket))
         return trace_step(self.network, self.params, self.limits, bucket)
 
 
-def _zeros(shapes: Any, from_host: bool = False) -> Any:
-    """Arrays like `shapes`. Small ones can come from the host, which saves compiling; donated ones cannot."""
-    if from_host:
-        return jax.tree.map(
-            lambda s: jax.make_array_from_callback(s.shape, s.sharding, np.zeros(s.shape, s.dtype).__getitem__), shapes
-        )
-    shardings = jax.tree.map(lambda shape: shape.sharding, shapes)
-    return jax.jit(lambda: jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes), out_shardings=shardings)()
+def _host_zeros(shapes: Any) -> Any:
+    """Small arrays can come from the host, which saves compiling. Donated ones cannot."""
+    return jax.tree.map(
+        lambda s: jax.make_array_from_callback(s.shape, s.sharding, np.zeros(s.shape, s.dtype).__getitem__), shapes
+    )
+
+
+def _device_zeros(network: Network, shapes: Any, untouched: bool) -> Any:
+    def zeros(array: jax.ShapeDtypeStruct) -> jax.Array:
+        local = jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
+        return native_call("zeros", local)() if untouched else jnp.zeros(local.shape, local.dtype)
+
+    traced = trace(network, lambda: jax.tree.map(zeros, shapes), (), specs_of(shapes))
+    return compile_program(traced.lower(), network.mesh)()
 
 
 def _padded(values: np.ndarray, like: Any) -> np.ndarray:

@@ -14,9 +14,9 @@ import numpy as np
 from jaxllm.api.rpc.outcomes import TooSlow
 from jaxllm.base.abandon import run_until
 from jaxllm.base.errors import JaxllmError, Overloaded
-from jaxllm.engine.engine import Engine
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage, join_chunks, merge_chunks
 from jaxllm.engine.request import Request
+from jaxllm.engine.router import Served
 from jaxllm.serve.resources import UPLOAD_SECONDS, Resources
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Call:
     first needed. So a call that needs none, such as Status, is still answered.
     """
 
-    def __init__(self, engine: Engine | JaxllmError, waker: Waker, resources: Resources) -> None:
+    def __init__(self, engine: Served | JaxllmError, waker: Waker, resources: Resources) -> None:
         self.id = secrets.token_hex(12)
         self.finished: list[tuple[Usage, Timing]] = []  # for each generation that ran to its end
         self._engine = engine
@@ -86,10 +86,10 @@ class Call:
         self._wait: asyncio.Timeout | None = None
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> Served:
         return self.check_open()
 
-    def check_open(self) -> Engine:
+    def check_open(self) -> Served:
         if isinstance(self._engine, JaxllmError):
             raise self._engine
         return self._engine

@@ -35,6 +35,18 @@ _WORKER = {
     "memory_bytes": ("memory_bytes", "A worker's memory."),
     "step_seconds": ("step_seconds", "A worker's time for a step."),
 }
+# By field of a Replica message. Each also has the figures of its Load.
+_REPLICA = {
+    "meshes": (CounterMetricFamily, "meshes", "Meshes that a replica has formed."),
+    "recoveries": (CounterMetricFamily, "recoveries", "Those that followed the loss of the one before."),
+    "paused_seconds": (CounterMetricFamily, "paused_seconds", "Time without a mesh, after a loss."),
+    "last_pause_seconds": (GaugeMetricFamily, "last_pause_seconds", "From the last loss to the mesh that followed."),
+    "moved_requests": (CounterMetricFamily, "moved_requests", "Requests that went on at another replica."),
+    "rehearsed": (GaugeMetricFamily, "rehearsed", "1 once the meshes that would follow a loss are prepared."),
+    "serving": (GaugeMetricFamily, "serving", "1 while it has a mesh."),
+    "generated_tokens": (CounterMetricFamily, "generated_tokens", "Tokens that it has generated."),
+    **_LOAD,
+}
 
 
 class Metrics(Collector):
@@ -69,7 +81,7 @@ class Metrics(Collector):
         if load := status.get("load"):
             for field, (family, name, text) in _LOAD.items():
                 yield family(f"jaxllm_{name}", text, value=load[field])
-        if workers := status["workers"]:
+        if workers := status.get("workers"):
             states = GaugeMetricFamily("jaxllm_worker_state", "1 for a worker's state.", labels=["worker", "state"])
             for worker in workers:
                 states.add_metric([worker["name"], worker["state"]], 1)
@@ -79,6 +91,12 @@ class Metrics(Collector):
                 for worker in workers:
                     gauge.add_metric([worker["name"]], worker.get(field) or 0)
                 yield gauge
+        replicas = [r | r.get("load", {}) | {"serving": r["state"] == "serving"} for r in status.get("replicas", ())]
+        for field, (family, name, text) in _REPLICA.items() if replicas else ():
+            metric = family(f"jaxllm_replica_{name}", text, labels=["replica"])
+            for replica in replicas:
+                metric.add_metric([str(replica["number"])], replica.get(field, 0))
+            yield metric
 
     def _histogram(self, name: str, text: str, *labels: str) -> Histogram:
         return Histogram(f"jaxllm_{name}_seconds", text, labels, buckets=_SECONDS, registry=self.registry)

@@ -22,13 +22,13 @@ from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.jsonfile import read_bytes
 from jaxllm.base.options import public_name
 from jaxllm.cluster.shutdown import Shutdown
-from jaxllm.engine.engine import Engine
+from jaxllm.engine.router import Served
 from jaxllm.serve.call import call_from_thread
 from jaxllm.serve.grpc_server import GrpcServer
 from jaxllm.serve.http_server import HttpServer
 from jaxllm.serve.options import ServerOptions
 from jaxllm.serve.resources import connection_limit
-from jaxllm.serve.service import Service, Workers
+from jaxllm.serve.service import ClusterStatus, Service
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -41,10 +41,10 @@ _SHUTTING_DOWN = "the server is shutting down"
 
 
 def serve(
-    start: Callable[[], Engine],
+    start: Callable[[], Served],
     model: str,
     options: ServerOptions,
-    workers: Workers = list,
+    cluster: ClusterStatus = dict,
     shutdown: Shutdown | None = None,
 ) -> int:
     """Serve the engine that `start` returns, until a signal comes. Returns the exit status.
@@ -53,18 +53,18 @@ def serve(
     Other processes stop the server through `shutdown`. Threads may then be left in a collective, so a caller that
     gives one must end with `exit_now`.
     """
-    status, idle = asyncio.run(_serve(start, public_name(model), options, workers, shutdown or Shutdown()))
+    status, idle = asyncio.run(_serve(start, public_name(model), options, cluster, shutdown or Shutdown()))
     return status if idle or shutdown else exit_now(status)
 
 
 async def _serve(
-    start: Callable[[], Engine], model: str, options: ServerOptions, workers: Workers, shutdown: Shutdown
+    start: Callable[[], Served], model: str, options: ServerOptions, cluster: ClusterStatus, shutdown: Shutdown
 ) -> tuple[int, bool]:
     """The exit status, and whether loading and the engine have ended."""
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, shutdown.signal, "this process", number)
     signalled, urgent, failed = _awaitable(shutdown.signalled), _awaitable(shutdown.urgent), _awaitable(shutdown.failed)
-    service = Service(model, options, workers)
+    service = Service(model, options, cluster)
     grpc, http = _open_ports(service, options)
     await grpc.start()
     addresses = f"gRPC on {grpc.address}" + (f", HTTP on {http.url}" if http else "")
@@ -102,7 +102,7 @@ async def _serve(
     return 130 if signalled.result() == signal.SIGINT else 0, work.done()
 
 
-def _load(start: Callable[[], Engine]) -> Engine:
+def _load(start: Callable[[], Served]) -> Served:
     engine = start()
     if compiler := engine.intake.compiler:
         with suppress(Exception):  # a vocabulary that grammars cannot use fails only the requests that have one

@@ -13,7 +13,7 @@ from typing import Any
 from jaxllm.api.rpc.outcomes import REQUEST_ID_KEY, CallerLeft, Unauthenticated
 from jaxllm.base.errors import JaxllmError, Overloaded, Unavailable
 from jaxllm.base.version import VERSION
-from jaxllm.engine.engine import Engine
+from jaxllm.engine.router import Served
 from jaxllm.serve.call import Call, Waker
 from jaxllm.serve.metrics import Metrics
 from jaxllm.serve.options import ServerOptions
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 MAX_OTHER_CALLS = 8192  # in progress, beside those that the queue has room for
 _LOGGED_ID_CHARS = 200
 
-Workers = Callable[[], list[dict[str, Any]]]  # the fields of a Worker message for each; it must not block
+ClusterStatus = Callable[[], dict[str, Any]]  # a leader's fields of StatusResponse; it must not block
 
 
 class Service:
@@ -33,15 +33,15 @@ class Service:
     A leader is unavailable while it has given up waiting for workers.
     """
 
-    def __init__(self, model: str, options: ServerOptions, workers: Workers) -> None:
+    def __init__(self, model: str, options: ServerOptions, cluster: ClusterStatus) -> None:
         self.model = options.served_model_name or model
-        self.engine: Engine | None = None
+        self.engine: Served | None = None
         self.started = time.time()
         self.metrics = Metrics(self.status)
         self._api_key = options.api_key
         self._resources = Resources(options.queue_timeout)
         self._max_calls = options.max_queue + MAX_OTHER_CALLS
-        self._workers = workers
+        self._cluster = cluster
         self._refusal: str | None = None
         self._waker = Waker()
         self._calls: set[Call] = set()
@@ -55,7 +55,7 @@ class Service:
     def status(self) -> dict[str, Any]:
         """The fields of StatusResponse. The metrics read them too."""
         status: dict[str, Any] = {"state": self.state, "model": self.model, "version": VERSION}
-        status |= {"uptime_seconds": int(time.time() - self.started), "workers": self._workers()}
+        status |= {"uptime_seconds": int(time.time() - self.started), **self._cluster()}
         if self.engine:
             runner = self.engine.runner
             limits = {"max_context": runner.limits.max_context, "max_running": runner.limits.max_running}

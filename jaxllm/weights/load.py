@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -18,12 +18,23 @@ from jaxllm.kernels.formats import Layout
 from jaxllm.kernels.interface import Kernels
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.weights.formats import Formats, Stack
+from jaxllm.weights.kept import KeptSlices, Shapes
 from jaxllm.weights.params import Params, abstract_stack, parameter
 from jaxllm.weights.slicing import Cut, slot_layout, slots_of, stack_cuts
 from jaxllm.weights.tensors import Tensors
 
 _READERS = 8  # at most; each holds a few copies of one layer's matrix
-_Work = dict[jax.Device, list[list[Cut]]]  # what each of this process's devices reads for each slot of a stack
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One device's part of a stack."""
+
+    device: jax.Device
+    slots: list[list[Cut]]  # what it reads for each
+    shapes: Shapes
+    key: str
+    found: list[np.ndarray] | None  # among the kept slices
 
 
 def local_names(tensors: Tensors, plan: ShardPlan, mesh: Mesh) -> list[str]:
@@ -41,41 +52,52 @@ class Loader:
     plan: ShardPlan
     kernels: Kernels
     mesh: Mesh
+    kept: KeptSlices | None = None  # of these very tensors
 
     def load(self, paths: Collection[str] | None = None) -> Params:
         """Those parameters, or all."""
         wanted = {path: stacks for path, stacks in self.formats.items() if paths is None or path in paths}
         # The vocabulary goes first: its temporary copies are the largest, and nothing else is in memory yet.
         order = sorted((s for stacks in wanted.values() for s in stacks), key=lambda s: s.declaration.role != "vocab")
-        work = {stack: self._cuts(stack) for stack in order}
-        slots = [cuts for devices in work.values() for device in devices.values() for cuts in device]
+        work = {stack: self._work(stack) for stack in order}
+        slots = [cuts for devices in work.values() for one in devices if not one.found for cuts in one.slots]
         self.tensors.fetch(list(dict.fromkeys(cut.part for cuts in slots for cut in cuts)))
         with progress("Loading", len(slots)) as advance, ThreadPoolExecutor(min(usable_cores(), _READERS)) as pool:
-            loaded = {stack: self._load(stack, cuts, pool, advance) for stack, cuts in work.items()}
+            loaded = {stack: self._load(stack, devices, pool, advance) for stack, devices in work.items()}
         return {path: parameter(stacks, [loaded[stack] for stack in stacks]) for path, stacks in wanted.items()}
 
-    def _cuts(self, stack: Stack) -> _Work:
-        return {
-            device: stack_cuts(stack.declaration, self.plan, stack.format, stage, rank)
-            for stage, rank, device in _local_devices(self.mesh)
-        }
+    def _work(self, stack: Stack) -> list[_Work]:
+        arrays = jax.tree.leaves(abstract_stack(stack, self.plan, self.kernels, self.mesh))
+        shapes, work = [(array.sharding.shard_shape(array.shape), array.dtype) for array in arrays], []
+        for stage, rank, device in _local_devices(self.mesh):
+            slots, key = stack_cuts(stack.declaration, self.plan, stack.format, stage, rank), ""
+            if self.kept:  # by what is read and where it goes, so meshes share the stacks that they have in common
+                cuts = [[(cut.part, [(row, _listed(rows)) for row, rows in cut.moves]) for cut in s] for s in slots]
+                key = repr((cuts, slot_layout(stack.declaration, self.plan, stack.format), self.kernels.name, shapes))
+            work.append(_Work(device, slots, shapes, key, self.kept.find(key, shapes) if self.kept else None))
+        return work
 
-    def _load(self, stack: Stack, work: _Work, pool: ThreadPoolExecutor, advance: Callable[[float], None]) -> Any:
+    def _load(self, stack: Stack, work: list[_Work], pool: ThreadPoolExecutor, advance: Callable[[float], None]) -> Any:
         arrays, tree = jax.tree.flatten(abstract_stack(stack, self.plan, self.kernels, self.mesh))
         layout, placed = slot_layout(stack.declaration, self.plan, stack.format), []
-        for device, slots in work.items():
-            shards = [_blank(array.sharding.shard_shape(array.shape), array.dtype) for array in arrays]
-            fill = partial(self._fill, shards, layout, stack.declaration.columns is not None)
-            for _ in pool.map(fill, range(len(slots)), slots):
+
+        def fill(slots: list[list[Cut]], shards: Sequence[Any]) -> None:
+            one = partial(self._fill, shards, layout, stack.declaration.columns is not None)
+            for _ in pool.map(one, range(len(slots)), slots):
                 advance(1)
-            placed.append(jax.block_until_ready(jax.device_put(shards, device, may_alias=True)))
+
+        for own in work:
+            shards = own.found or (self.kept and self.kept.make(own.key, own.shapes, partial(fill, own.slots)))
+            if not shards:
+                fill(own.slots, shards := [_blank(*shape) for shape in own.shapes])
+            placed.append(jax.block_until_ready(jax.device_put(shards, own.device, may_alias=True)))
         whole = [
             jax.make_array_from_single_device_arrays(array.shape, array.sharding, list(shards))
             for array, shards in zip(arrays, zip(*placed, strict=True), strict=True)
         ]
         return jax.tree.unflatten(tree, whole)
 
-    def _fill(self, shards: list[np.ndarray], layout: Layout, matrix: bool, slot: int, cuts: list[Cut]) -> None:
+    def _fill(self, shards: Sequence[Any], layout: Layout, matrix: bool, slot: int, cuts: list[Cut]) -> None:
         """Write one slot of a device's stack, which starts as zeros."""
         if not cuts:
             return
@@ -96,6 +118,11 @@ def _local_devices(mesh: Mesh) -> Iterator[tuple[int, int, jax.Device]]:
     for (stage, rank), device in np.ndenumerate(mesh.devices):
         if device in mesh.local_devices:
             yield stage, rank, device
+
+
+def _listed(rows: slice | np.ndarray) -> slice | list[int]:
+    """An array's repr leaves out its middle."""
+    return rows if isinstance(rows, slice) else rows.tolist()
 
 
 def _blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

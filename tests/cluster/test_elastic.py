@@ -54,9 +54,11 @@ def run(address, ticket, load):
 
 
 def obey(channel, address, load):
+    begun = set()
     with contextlib.suppress(OSError):
         while True:
-            if ticket := channel.receive(Order).ticket:
+            for ticket in set(channel.receive(Order).tickets) - begun:
+                begun.add(ticket)
                 threading.Thread(target=run, args=(address, ticket, load), daemon=True).start()
 
 
@@ -64,7 +66,7 @@ def obey(channel, address, load):
 def led(model, load, mesh=None, kv_cache_tokens=None, **options):
     address, channels = ("127.0.0.1", free_port()), []
     chosen = Options(model, mesh=mesh, kv_cache_tokens=kv_cache_tokens)
-    policy = ElasticPolicy(chosen, LeaderOptions(cluster_port=address[1], **options), Serving())
+    policy = ElasticPolicy(chosen, LeaderOptions(cluster_port=address[1], **{"rehearse": False} | options), Serving())
 
     def join():
         with contextlib.suppress(ConnectionRefusedError):
@@ -78,7 +80,7 @@ def led(model, load, mesh=None, kv_cache_tokens=None, **options):
             channel.send(Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1.0, 1e9)))
             pool.submit(obey, channel, address, load)
             with contextlib.closing(started.result()) as engine:
-                engine.address = address
+                engine.address, engine.policy = address, policy
                 yield engine
 
 

@@ -45,7 +45,7 @@ def cluster(started):
     for name in "ab":
         if name not in started.workers or started.workers[name].poll() is not None:
             started.start_worker(name, *WORKER)
-    started.serves_on("a", "b")
+    started.serves_on("ab")
     yield started
     print(*started.leader.log[-300:], *((started.home / name / "log").read_text() for name in "ab"), sep="")
 
@@ -120,7 +120,7 @@ def test_a_killed_worker_and_its_return(cluster, expected):
         assert cluster.serves_on("a").workers[1].state == "offline"
         assert orphan not in cluster.processes()
         cluster.start_worker("b", *WORKER)
-        cluster.serves_on("a", "b")
+        cluster.serves_on("ab")
 
 
 def test_a_frozen_worker_that_wakes_with_an_old_mesh(cluster, expected):
@@ -128,7 +128,7 @@ def test_a_frozen_worker_that_wakes_with_an_old_mesh(cluster, expected):
         os.killpg(cluster.workers["a"].pid, signal.SIGSTOP)
         cluster.serves_on("b")
         os.killpg(cluster.workers["a"].pid, signal.SIGCONT)
-        cluster.serves_on("a", "b")
+        cluster.serves_on("ab")
 
 
 def test_a_restarted_leader_a_kill_during_loading_a_tensor_split_and_a_draft_model(cluster, expected, links):
@@ -138,7 +138,7 @@ def test_a_restarted_leader_a_kill_during_loading_a_tensor_split_and_a_draft_mod
     cluster.start_leader(*FLAGS, links, "--mesh=1x2", *drafts)
     cluster.leader.wait_for("forming mesh 1x2")
     cluster.runner("a").kill()
-    assert cluster.serves_on("a", "b").runtime.mesh == "1x2"
+    assert cluster.serves_on("ab").runtime.mesh == "1x2"
     assert "lost its runner" in "".join(cluster.leader.log).partition("formed mesh")[0]
     with undisturbed(cluster, expected):
         cluster.runner("b").kill()

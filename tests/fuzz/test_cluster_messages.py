@@ -43,7 +43,7 @@ OFFER = Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1e9, 1e9), "a.example")
 READ, CONTENT = Read("model", "config.json", range(2, 6)), b"0123456789"
 GOOD = [
     *(STEP, OFFER, READ, Challenge("a"), Proof(b"a", "1"), Arrival(1, 2, {"jaxllm": "1"}), Verdict(None, [1], 1.0)),
-    *(Failed("a", culprit=1), Heartbeat(0.1, "a"), Result(np.zeros(2, SAMPLE)), messages.Order("a")),
+    *(Failed("a", culprit=1), Heartbeat(0.1, ("a",)), Result(np.zeros(2, SAMPLE)), messages.Order(("a",))),
     *(messages.Signalled(15), messages.Dismissed(Failed("a")), messages.Attach("a"), messages.FreePort(1)),
     messages.Draft(STEP),
     *(messages.Collect(True), messages.Ready(Limits(1, 2, 3, 4), Description("1x1", "xla", "cpu", None))),
@@ -140,7 +140,7 @@ def test_a_frame(good, data):
 
 @given(st.builds(framed, st.binary(), claimed=st.integers(1 << 20, MAX_BYTES)))
 @example(framed(b"\x92\xa7Verdict\x81\xa7missing\xdd\xff\xff\xff\xff"))  # a list of four thousand million
-@example(framed(b"\x92\xa5Order\x81\xa6ticket\xdb\xff\xff\xff\xff"))  # and a string
+@example(framed(b"\x92\xa5Order\x81\xa7tickets\x91\xdb\xff\xff\xff\xff"))  # and a string
 @example(framed(b"\x92\xa5Order" + b"\x91" * 20_000))
 @example(rewritten(Result(np.zeros(1)), lambda header: header[1]["array"].__setitem__(1, [2**31])))
 def test_a_size_that_is_only_claimed_takes_no_memory(frame):
@@ -180,7 +180,7 @@ def test_a_caller_takes_no_stranger_for_its_leader(data):
 
 
 @settings(deadline=None)  # the first plan imports the models
-@given(one_value_changed(OFFER), frames(Heartbeat(0.1, "a"), messages.Signalled(15)))
+@given(one_value_changed(OFFER), frames(Heartbeat(0.1, ("a",)), messages.Signalled(15)))
 @example(encode(msgspec.structs.replace(OFFER, heartbeat_interval=float("nan"))), b"")
 @example(encode(msgspec.structs.replace(OFFER, hardware=Hardware("cpu", (10**9,), 0.0, 1e9))), b"")
 def test_a_leader_can_plan_with_any_worker_that_it_admits(offer, then):

@@ -60,7 +60,7 @@ def echo():
         Result(np.ones(3, SAMPLE)),
         Result(np.ones((), np.float16)),
         Result(np.ones((2, 0, 3), NESTED)),
-        Order(None),
+        Order(),
     ],
 )
 def test_a_message_arrives_as_it_was_sent(echo, message):
@@ -97,8 +97,8 @@ def test_an_array_that_would_be_refused_is_not_sent(dtype):
 REFUSED = {
     "class": encode(Collect(True)),
     "field": encode(Order(5)),
-    "no field": framed(["Order", {}]),
-    "extra field": framed(["Order", {"ticket": None, "more": 1}]),
+    "no field": framed(["Collect", {}]),
+    "extra field": framed(["Order", {"tickets": [], "more": 1}]),
     "short array": result(shape=[1000]),
     "huge array": result(shape=[2**62, 2**62]),
     "negative shape": result(shape=[-1]),
@@ -154,8 +154,8 @@ def test_a_leader_with_an_older_framing_is_another_version():
 
 def test_a_silent_caller_holds_nobody_up(echo):
     with socket.create_connection(echo[0]), closing(connect(echo[0], "secret")) as channel:
-        channel.send(Order("a"))
-        assert channel.receive(Order) == Order("a")
+        channel.send(Order(("a",)))
+        assert channel.receive(Order) == Order(("a",))
 
 
 def test_a_port_in_use_is_named(echo):

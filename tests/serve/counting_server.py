@@ -54,5 +54,5 @@ if __name__ == "__main__":
     if files := int(os.environ.get("OPEN_FILES", 0)):
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
     sys.modules["jaxllm.runner.build"] = SimpleNamespace(build_runner=CountingRunner)
-    server.serve = partial(server.serve, workers=lambda: [WORKER])
+    server.serve = partial(server.serve, cluster=lambda: {"workers": [WORKER]})
     main(["serve", *sys.argv[1:]])

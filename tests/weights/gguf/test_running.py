@@ -91,7 +91,7 @@ def test_a_leader_shares_its_file_and_recovers(floats, tmp_path):
     with Cluster(tmp_path, "models/tiny-00002-of-00002.gguf", *flags, "--recovery-timeout=2") as cluster:
         for name in "ab":
             cluster.start_worker(name, "--heartbeat-interval=0.4", "--threads=1", "--memory=1GB")
-        cluster.serves_on("a", "b")
+        cluster.serves_on("ab")
         with jaxllm.Client(cluster.leader.address, timeout=500) as client:
             assert client.generate(IDS, max_tokens=8, temperature=0, ignore_eos=True).token_ids == expected
             meshes = cluster.meshes()

@@ -13,8 +13,7 @@ def arrange(groups: Sequence[Group], workers: Sequence[Member], wanted: int | No
 
     There are `wanted` replicas if so many fit. With None, there are as many as are ample.
     """
-    kept = [[member for member in group if member in workers] for group in groups]
-    arranged = [_seated(group, assign) for group in kept]
+    arranged = [_seated([member for member in group if member in workers], assign) for group in groups]
 
     def good(group: Sequence[Member]) -> bool:
         if not (assignment := assign(group)) or wanted:
@@ -37,6 +36,7 @@ def arrange(groups: Sequence[Group], workers: Sequence[Member], wanted: int | No
             arranged.append([])
         arranged[arranged.index([])] = new
 
+    seated = sum(map(len, arranged))
     grown = {index: list(group) for index, group in enumerate(arranged) if group}
     for member in free() if grown else ():
         min(grown.values(), key=lambda group: (len(group), sum(map(_memory, group)))).append(member)
@@ -44,7 +44,8 @@ def arrange(groups: Sequence[Group], workers: Sequence[Member], wanted: int | No
         before, after = assign(arranged[index]), assign(group)
         if before and after and after.cost < before.cost:
             arranged[index] = after.members
-    return arranged
+    grew = sum(map(len, arranged)) > seated
+    return arrange(arranged, workers, wanted, assign) if grew else arranged  # a larger group may have more to spare
 
 
 def _seated(group: Sequence[Member], assign: Assign) -> Group:

@@ -4,10 +4,12 @@ A request goes where most of its prompt is cached, unless that engine is much bu
 lost its mesh passes its requests back, and they go on elsewhere from their tokens.
 """
 
+import queue
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import astuple, replace
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from jaxllm.base.errors import JaxllmError
@@ -16,6 +18,8 @@ from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.step import PAGE_SIZE, Runner
+
+T = TypeVar("T")
 
 # A request follows its prefix to an engine that has up to this many more requests than the least busy, and this share.
 MARGIN, MARGIN_SHARE = 4, 0.25
@@ -58,6 +62,9 @@ class Router:
             check_queue(sum(engine.busy for engine in self._engines) + len(requests) - places, self._max_queue)
             for engine, own in self._route(requests).items():
                 engine.submit(own)
+
+    def wait(self, results: "queue.SimpleQueue[T]", request: Request) -> T:
+        return results.get()
 
     def cancel(self, request: Request) -> None:
         for engine in self._engines:

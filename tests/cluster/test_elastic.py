@@ -1,25 +1,18 @@
-"""A leader in this process, with a worker whose runner has no device and fails on cue."""
+"""What a leader does when runners fail, load slowly, join and leave."""
 
-import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
-from jaxllm.base.options import Options, Serving
-from jaxllm.cluster import follower, remote
-from jaxllm.cluster.elastic import ElasticPolicy
-from jaxllm.cluster.launch import free_port
-from jaxllm.cluster.messages import Build, FreePort, Hardware, Offer, Order, Surveyed, Unreachable
-from jaxllm.cluster.options import LeaderOptions
-from jaxllm.cluster.remote import Loss, runner_lost
-from jaxllm.engine.calls import run_all
-from jaxllm.engine.sampling import Sampling
+from jaxllm.cluster import elastic, follower, members, remote
+from jaxllm.cluster.messages import Compiling, Unreachable
+from jaxllm.cluster.remote import runner_lost
 from jaxllm.engine.step import Limits, PageLayout
-from jaxllm.mesh.net.handshake import connect
-from jaxllm.mesh.net.survey import Link
+from tests.cluster.paper_workers import generate, led, plain, serves_on
 from tests.engine.paper_runner import PaperRunner
 from tests.serve.servers import until
 
@@ -27,9 +20,11 @@ CRASH, HANG = 100, 101  # tokens
 
 
 @pytest.fixture(autouse=True)
-def prompt_reports(monkeypatch):
+def no_waiting(monkeypatch):
     monkeypatch.setattr(follower, "_REPORT_DELAY", 0)
     monkeypatch.setattr(remote, "_REPORT_SECONDS", 0.5)
+    monkeypatch.setattr(members, "SETTLE", 1e-5)
+    monkeypatch.setattr(elastic, "_POLL_SECONDS", 0.02)
 
 
 class Faulty(PaperRunner):
@@ -41,57 +36,14 @@ class Faulty(PaperRunner):
         return super().collect()
 
 
-def run(address, ticket, load):
-    def build(channel):
-        channel.send(FreePort(1))
-        if len((build := channel.receive(Build)).devices) > 1:  # these never meet, and the first is quickest to say so
-            if build.index == 0:
-                raise Unreachable("no route")
-            channel.receive(Build)
-        return load(Limits(64, 128, 8, 32))
-
-    follower.follow(lambda: connect(address, ""), ticket, build)
-
-
-def obey(channel, address, load):
-    begun = set()
-    with contextlib.suppress(OSError):
-        while True:
-            for ticket in set(channel.receive(Order).tickets) - begun:
-                begun.add(ticket)
-                threading.Thread(target=run, args=(address, ticket, load), daemon=True).start()
-
-
-@contextlib.contextmanager
-def led(model, load, mesh=None, kv_cache_tokens=None, **options):
-    address, channels = ("127.0.0.1", free_port()), []
-    chosen = Options(model, mesh=mesh, kv_cache_tokens=kv_cache_tokens)
-    policy = ElasticPolicy(chosen, LeaderOptions(cluster_port=address[1], **{"rehearse": False} | options), Serving())
-
-    def join():
-        with contextlib.suppress(ConnectionRefusedError):
-            channels.append(connect(address, "", 300))
-        return channels
-
-    with ThreadPoolExecutor() as pool:
-        started = pool.submit(policy.start)
-        until(join)
-        with contextlib.closing(channels[0]) as channel:
-            channel.send(Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1.0, 1e9)))
-            pool.submit(obey, channel, address, load)
-            with contextlib.closing(started.result()) as engine:
-                engine.address, engine.policy = address, policy
-                yield engine
-
-
-def generate(engine, prompt):
-    (chunks,) = run_all(engine, [engine.intake.generation(prompt, Sampling(max_tokens=60, ignore_eos=True, seed=1))])
-    return [chunk.token_ids for chunk in chunks]
-
-
+@pytest.mark.parametrize("names", ["a", "ab"])
 @pytest.mark.parametrize(("poison", "step_timeout"), [(CRASH, 300), (HANG, 0.5)])
-def test_a_request_that_crashes_or_hangs_the_runner_fails_alone(tiny_llama, poison, step_timeout):
-    with led(tiny_llama, Faulty, step_timeout=step_timeout) as engine, ThreadPoolExecutor() as pool:
+def test_a_request_that_crashes_or_hangs_the_runner_fails_alone(tiny_llama, poison, step_timeout, names):
+    options = {"replicas": len(names), "step_timeout": step_timeout}
+    with (
+        led(tiny_llama, lambda limits, build: Faulty(limits), names, **options) as engine,
+        ThreadPoolExecutor() as pool,
+    ):
         expected = generate(engine, [5, 6])
         guilty, innocent = (pool.submit(generate, engine, prompt) for prompt in ([5, poison], [5, 6]))
         with pytest.raises(InvalidArgument, match="this request crashed the runner"):
@@ -100,7 +52,7 @@ def test_a_request_that_crashes_or_hangs_the_runner_fails_alone(tiny_llama, pois
 
 
 def test_a_model_that_cannot_load_stops_the_leader(tiny_llama):
-    def load(limits):
+    def load(limits, build):
         raise InvalidArgument("a tensor is missing")
 
     with pytest.raises(InvalidArgument, match="worker 'a' failed: a tensor is missing"), led(tiny_llama, load):
@@ -108,7 +60,7 @@ def test_a_model_that_cannot_load_stops_the_leader(tiny_llama):
 
 
 def test_the_default_context_of_sliding_windows_is_one_that_every_later_mesh_holds(tiny_llama):
-    def load(limits):
+    def load(limits, build):
         return PaperRunner(Limits(14, 128, 8, 4, layout=PageLayout(1, 1, 5)))
 
     with led(tiny_llama, load, kv_cache_tokens=100) as engine:
@@ -119,7 +71,7 @@ def scripted(*loads):
     """Each load does the next of these first."""
     rest = iter(loads)
 
-    def load(limits):
+    def load(limits, build):
         next(rest, lambda: None)()
         return PaperRunner(limits)
 
@@ -157,44 +109,155 @@ def test_a_stuck_load_is_tried_again(tiny_llama, caplog):
     assert "'a' did not finish loading within --load-timeout" in caplog.text
 
 
-def test_workers_that_meet_measure_their_link_once_and_get_the_mesh_that_suits_it(tiny_llama, caplog, monkeypatch):
-    builds = []
+def test_a_step_that_waits_for_its_program_is_not_hung(tiny_llama):
+    class Slow(PaperRunner):
+        def collect(self):
+            if len(self.history) < 3:
+                time.sleep(0.5)
+            return super().collect()
 
-    def run_near(address, ticket, load):
-        def build(channel):
-            channel.send(FreePort(1))
-            if (build := channel.receive(Build)).survey:
-                builds.append("survey")
-                channel.send(Surveyed({1 - build.index: Link(0, 1e12)}))
-                build = channel.receive(Build)
-            builds.append(build.options["mesh"])
-            return load(Limits(64, 128, 8, 32))
+    def load(limits, build):
+        engine.workers["a"].steps.send(Compiling(True))
+        return Slow(limits)
 
-        follower.follow(lambda: connect(address, ""), ticket, build)
+    loads = iter([plain, load])
+    with led(tiny_llama, lambda *given: next(loads)(*given), step_timeout=0.2) as engine:
+        engine.runner.lose(runner_lost(engine.runner.members[0]))
+        assert generate(engine, [5, 6])
+        assert [build.purpose for build in engine.workers["a"].builds] == ["serve", "hurry"]
 
-    monkeypatch.setitem(globals(), "run", run_near)
-    caplog.set_level("INFO", "jaxllm")
-    with led(tiny_llama, PaperRunner) as engine, contextlib.closing(connect(engine.address, "", 300)) as channel:
-        channel.send(Offer("b", "b", 600.0, Hardware("cpu", (10**9,), 1.0, 1e9)))
-        threading.Thread(target=obey, args=(channel, engine.address, PaperRunner), daemon=True).start()
-        until(lambda: "worker 'b' joined" in caplog.text)
+
+def test_workers_that_meet_measure_their_link_once_and_get_the_mesh_that_suits_it(tiny_llama):
+    with led(tiny_llama) as engine:
         for _ in range(2):
-            (mesh := engine.runner).lose(Loss("a worker has joined", crash=False))
-            until(lambda: engine.runner is not mesh)
-        assert [len(member.layers) for member in engine.runner.members] == [4, 4]
-    assert builds == ["1x1", "survey", "survey", *["1x2"] * 4]
+            worker = engine.join("b")
+            serves_on(engine, "ab")
+            until(lambda: [len(member.layers) for member in engine.runner.members] == [4, 4])
+            worker.channel.close()
+            serves_on(engine, "a")
+        builds = ["survey" if build.survey else build.options["mesh"] for build in engine.workers["a"].builds]
+    assert builds == ["1x1", "survey", "1x2", "1x1", "1x2", "1x1"]
 
 
-def test_a_newcomer_that_cannot_meet_the_others_is_left_out(tiny_llama, caplog):
-    caplog.set_level("INFO", "jaxllm")
-    with led(tiny_llama, PaperRunner, mesh="2x1", recovery_timeout=0) as engine:
+def test_a_newcomer_that_cannot_meet_the_others_is_left_out(tiny_llama, caplog, monkeypatch):
+    def load(limits, build):
+        if len(build.devices) > 1:  # the first is quickest to say so
+            time.sleep(30 * build.index)
+            raise Unreachable("no route")
+        return PaperRunner(limits)
+
+    monkeypatch.setattr(members, "SETTLE", 1e-3)
+    with led(tiny_llama, load, mesh="2x1", recovery_timeout=0) as engine:
         first, expected = engine.runner, generate(engine, [5, 6])
-        with contextlib.closing(connect(engine.address, "", 300)) as channel:
-            channel.send(Offer("b", "b", 600.0, Hardware("cpu", (10**9,), 1.0, 1e9)))
-            threading.Thread(target=obey, args=(channel, engine.address, PaperRunner), daemon=True).start()
-            until(lambda: "worker 'b' joined" in caplog.text)
-            first.lose(Loss("a worker has joined", crash=False))
-            assert generate(engine, [5, 6]) == expected
-            assert [(member.name, member.faults) for member in engine.runner.members] == [("a", 0)]
-    assert caplog.text.count("forming mesh 2x1") == 1
-    assert "worker 'b' is left out" in caplog.text and "--advertise-host" in caplog.text
+        engine.join("b")
+        until(lambda: "worker 'b' is left out" in caplog.text)
+        serves_on(engine, "a")
+        assert generate(engine, [5, 6]) == expected and engine.runner is first
+        assert first.members[0].faults == 0 and "--advertise-host" in caplog.text
+
+
+class Gate:
+    """Holds up every load after the first mesh's."""
+
+    def __init__(self):
+        self.open, self.reached = threading.Event(), threading.Event()
+        self.open.set()
+
+    def __call__(self, limits, build):
+        if not self.open.is_set():
+            self.reached.set()
+        self.open.wait(60)
+        return PaperRunner(limits)
+
+
+ROOMS = {
+    "memory": ({}, True),
+    "an accelerator": ({"platform": "gpu"}, False),
+}
+
+
+@pytest.mark.parametrize(("worker", "beside"), ROOMS.values(), ids=ROOMS)
+@pytest.mark.parametrize("event", ["join", "drain"])
+def test_the_old_mesh_serves_while_the_next_loads_if_there_is_room(tiny_llama, event, worker, beside):
+    with led(tiny_llama, gate := Gate(), "ab", worker=worker) as engine:
+        old, expected = engine.runner, generate(engine, [5, 6])
+        gate.open.clear()
+        engine.join("c") if event == "join" else engine.workers["b"].drain()
+        assert gate.reached.wait(60) and (old.loss is None) == beside
+        if beside:
+            assert generate(engine, [5, 6]) == expected and engine.workers["b"].tickets
+        gate.open.set()
+        serves_on(engine, "abc" if event == "join" else "a")
+        assert generate(engine, [5, 6]) == expected and engine.policy.replicas[0].recoveries == (not beside)
+        until(lambda: bool(engine.workers["b"].tickets) == (event == "join"))
+
+
+@pytest.mark.parametrize("disk", [0, 10**9])
+def test_slices_on_the_disk_make_room_for_a_second_mesh(tiny_llama, disk):
+    class Native(PaperRunner):
+        description = replace(PaperRunner.description, kernels="native")
+
+    with led(tiny_llama, names="a") as engine:
+        (seat,) = engine.policy.replicas[0].serving.assignment.seats
+    tight = {"memory": seat.weights + seat.kv_per_token * 1024 + 1000, "disk": disk}
+    with led(tiny_llama, lambda limits, build: Native(limits), worker=tight) as engine:
+        mesh = engine.policy.replicas[0].serving
+        assert mesh.leaves_room_for(mesh.assignment) == bool(disk)
+
+
+def test_a_worker_that_the_model_needs_is_let_go_at_once(tiny_llama):
+    with led(tiny_llama) as engine, ThreadPoolExecutor() as pool:
+        expected = generate(engine, [5, 6])
+        engine.workers["a"].drain()
+        until(lambda: not engine.workers["a"].tickets)
+        waiting = pool.submit(generate, engine, [5, 6])
+        engine.join("b")
+        assert waiting.result() == expected
+
+
+def test_a_loss_at_one_replica_leaves_the_other_alone_and_serving(tiny_llama):
+    with led(tiny_llama, gate := Gate(), "abcd", replicas=2) as engine:
+        serves_on(engine, "ac", "bd")
+        expected, other = generate(engine, [5, 6]), engine.policy.replicas[1].serving
+        gate.open.clear()
+        engine.workers["c"].channel.close()
+        assert gate.reached.wait(60) and generate(engine, [5, 6]) == expected
+        assert [replica["state"] for replica in engine.policy.status()["replicas"]] == ["forming", "serving"]
+        gate.open.set()
+        serves_on(engine, "a", "bd")
+        assert engine.policy.replicas[1].serving is other
+        engine.workers["a"].channel.close()
+        serves_on(engine, "b", "d")
+
+
+def test_a_replica_that_holds_less_context_than_the_first_is_formed_again(tiny_llama):
+    def load(limits, build):
+        if build.options["max_context"] is None and next(order):
+            until(lambda: policies and policies[0].replicas[0].meshes + policies[0].replicas[1].meshes)
+            return PaperRunner(Limits(4, 64, 8, 32))
+        return PaperRunner(limits)
+
+    order, policies = iter([0, 1]), []
+    with led(tiny_llama, load, "ab", replicas=2) as engine:
+        policies.append(engine.policy)
+        serves_on(engine, "a", "b")
+        assert [replica.serving.runner.limits.max_context for replica in engine.policy.replicas] == [128, 128]
+
+
+def test_the_meshes_that_would_follow_a_loss_are_rehearsed_once(tiny_llama):
+    with led(tiny_llama, names="abc", rehearse=True) as engine:
+        until(lambda: engine.policy.replicas[0].rehearsed)
+        engine.runner.lose(runner_lost(engine.runner.members[0]))
+        until(lambda: engine.policy.replicas[0].recoveries and engine.policy.replicas[0].rehearsed)
+        engine.workers["a"].channel.close()
+        serves_on(engine, "bc")
+        builds = [build for build in engine.workers["b"].builds if not build.survey]
+    rehearsed = [(build.options, build.index) for build in builds if build.purpose == "rehearse"]
+    assert [build.purpose for build in builds[:5]] == ["serve", "rehearse", "rehearse", "hurry", "hurry"]
+    assert [index for _, index in rehearsed[:2]] == [0, 1] and (builds[4].options, builds[4].index) == rehearsed[0]
+
+
+def test_a_second_leader_does_not_wait_for_workers_that_the_first_had_lost(tiny_llama):
+    with led(tiny_llama, names="ab", min_workers=3, worker={"fellows": 2}) as engine:
+        serves_on(engine, "ab")
+        assert engine.workers["a"].builds[-1].purpose == "hurry"

@@ -13,7 +13,8 @@ from jaxllm.cluster.messages import failure
 from jaxllm.cluster.remote import runner_lost
 from jaxllm.weights.convert import convert
 from jaxllm.weights.locate import open_source
-from tests.cluster.test_elastic import generate, led, scripted
+from tests.cluster.paper_workers import generate, led
+from tests.cluster.test_elastic import scripted
 from tests.serve.servers import until
 from tests.weights.file_server import FileServer, Handler
 

@@ -45,6 +45,7 @@ GOOD = [
     *(STEP, OFFER, READ, Challenge("a"), Proof(b"a", "1"), Arrival(1, 2, {"jaxllm": "1"}), Verdict(None, [1], 1.0)),
     *(Failed("a", culprit=1), Heartbeat(0.1, ("a",)), Result(np.zeros(2, SAMPLE)), messages.Order(("a",))),
     *(messages.Signalled(15), messages.Dismissed(Failed("a")), messages.Attach("a"), messages.FreePort(1)),
+    *(messages.Compiling(True), messages.Inquiry(), messages.Following(1)),
     messages.Draft(STEP),
     *(messages.Collect(True), messages.Ready(Limits(1, 2, 3, 4), Description("1x1", "xla", "cpu", None))),
     *(

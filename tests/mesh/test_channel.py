@@ -97,7 +97,7 @@ def test_an_array_that_would_be_refused_is_not_sent(dtype):
 REFUSED = {
     "class": encode(Collect(True)),
     "field": encode(Order(5)),
-    "no field": framed(["Collect", {}]),
+    "no field": framed(["Result", {}]),
     "extra field": framed(["Order", {"tickets": [], "more": 1}]),
     "short array": result(shape=[1000]),
     "huge array": result(shape=[2**62, 2**62]),

@@ -1,31 +1,30 @@
 """jaxllm plan"""
 
 import dataclasses
-import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from jaxllm.base.declare import real
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.mesh_shape import MeshShape, parse_mesh
+from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options, public_name
 from jaxllm.base.sizes import format_size, parse_rate, parse_seconds, parse_size
+from jaxllm.cli import plan_report as report
 from jaxllm.cli.flags import flags, model_options
 from jaxllm.mesh.net.survey import Link
-from jaxllm.planning.capacity import USABLE, Device, Placement, choose_mesh, place, possible_shapes, roomier
+from jaxllm.planning.capacity import USABLE, Device, choose_mesh, place, possible_shapes, roomier
 from jaxllm.planning.footprint import float_format, quantization
-from jaxllm.planning.speed import STREAMS, Cluster, Pace, decode_rate, quickest
+from jaxllm.planning.replicas import beside_draft, compare_replicas
+from jaxllm.planning.speed import GFLOPS, STREAMS, Cluster, Pace, decode_rate, quickest
 from jaxllm.runner.opening import open_model
 
 MAX_DEVICES = 1024
-_GFLOPS = 5e8  # a weight times a token is two operations
 _CPU_PACE, _ACCELERATOR_PACE = Pace(2e10, 1e11), Pace(1e12, 5e13)
 _USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers partition_rules"
 _USED += " kv_dtype sync_dtype revision adapter draft_model"
-_COLUMNS = ("mesh", "devices", "layers", "weights", "padding", "read/token", "KV/token", "KV tokens", "sent/token", "")
 
 
 @click.command()
@@ -57,7 +56,7 @@ def command(
     as_json: bool,
     **values: Any,
 ) -> None:
-    """Show what each mesh would hold and send, and recommend one. No weight is read."""
+    """Show what each mesh would hold and send, recommend one, and compare replicas with splits. No weight is read."""
     options = model_options(values, positional)
     asked = parse_mesh(options.mesh) if options.mesh else None
     sizes = _sizes(memory, count, asked.size if asked else 1)
@@ -67,11 +66,11 @@ def command(
     link = Link(parse_seconds("--latency", latency or "0.1ms"), parse_rate("--bandwidth", bandwidth or "1Gbit"))
     usual = _CPU_PACE if platform == "cpu" else _ACCELERATOR_PACE
     read = parse_rate("--read-speed", read_speed) if read_speed else usual.read
-    pace = Pace(read, usual.multiply if gflops is None else real(1e-3, 1e9)("--gflops", gflops) * _GFLOPS)
+    pace = Pace(read, usual.multiply if gflops is None else real(1e-3, 1e9)("--gflops", gflops) * GFLOPS)
     opened = open_model(options)
     options, config = opened.options, opened.config
-    left = [max(sizes[0] - opened.draft_bytes, 0), *sizes[1:]]
-    devices = [Device(size, index // per_host, platform) for index, size in enumerate(left)]
+    whole = [Device(size, index // per_host, platform) for index, size in enumerate(sizes)]
+    devices = beside_draft(whole, opened.draft_bytes)
     cluster = Cluster(devices, pace, lambda *hosts: link) if latency or bandwidth or read_speed or gflops else None
 
     shapes = [asked] if asked else possible_shapes(config, options, len(devices))
@@ -90,12 +89,20 @@ def command(
         for shape, placement in placements.items()
         if cluster
     }
+    replicas = None
+    if best and len(devices) > per_host:
+        replicas = compare_replicas(config, options, Cluster(whole, pace, lambda *hosts: link), opened.draft_bytes)
     if as_json:
-        meshes = [_as_json(placement, devices) for placement in placements.values()]
+        meshes = [report.mesh_json(placement, devices) for placement in placements.values()]
         for mesh, own in zip(meshes, rates.values(), strict=False):
             mesh["tokens_per_second"] = own
-        report = {"recommended": str(best.shape) if best else None, "meshes": meshes}
-        click.echo(json.dumps(report | {"roomier": _as_json(other[0], devices) if other else None}, indent=2))
+        found = {
+            "recommended": str(best.shape) if best else None,
+            "meshes": meshes,
+            "roomier": report.mesh_json(other[0], devices) if other else None,
+            "replicas": report.replicas_json(replicas) if replicas else None,
+        }
+        click.echo(json.dumps(found, indent=2))
     else:
         held = quantization(config, options) or float_format(config, options).name
         if held == "bfloat16" and not config.dtype:
@@ -108,13 +115,15 @@ def command(
         if opened.draft:
             click.echo(f"Draft:   {opened.draft.source.name}, with {format_size(opened.draft_bytes)} of device 0")
         click.echo(f"Figures are for each device, and leave {1 - USABLE:.0%} of its memory to the runtime.\n")
-        _print_table([_COLUMNS, *(row for placement in placements.values() for row in _rows(placement, devices))])
+        report.print_meshes(placements.values(), devices)
         if rates:
-            _print_rates(rates, link, pace)
+            report.print_rates(rates, link, pace)
+        if replicas:
+            report.print_replicas(replicas, link, pace)
         if best:
-            click.echo("\n" + _recommendation(best, len(devices)))
+            click.echo("\n" + report.recommendation(best, len(devices)))
         if other:
-            click.echo(_alternative(*other))
+            click.echo(report.alternative(*other))
     if failure:
         raise failure
 
@@ -128,79 +137,3 @@ def _sizes(memory: Sequence[str], count: int | None, default_count: int) -> list
     if len(sizes) > MAX_DEVICES:
         raise InvalidArgument(f"at most {MAX_DEVICES} devices can be planned, got {len(sizes)}")
     return sizes
-
-
-def _rows(placement: Placement, devices: Sequence[Device]) -> Iterator[tuple[str, ...]]:
-    """One for each run of devices with the same figures."""
-    figures = {
-        index: (
-            str(len(share.layers)),
-            *map(format_size, (share.weights, share.padding, share.read, share.kv_per_token)),
-            f"{share.kv_tokens(devices[index].memory):,}",
-            format_size(share.sent),
-        )
-        for index, share in zip(placement.devices, placement.shares, strict=True)
-    }
-    notes = {
-        "does not fit": not placement.fits,
-        "little room for the KV cache": placement.fits and not placement.roomy,
-        "a stage spans hosts": placement.crosses_hosts,
-        "whole experts": _experts(placement) == "experts",
-        "sliced experts": _experts(placement) == "expert_mlp",
-    }
-    mesh, note = str(placement.shape), "; ".join(text for text, holds in notes.items() if holds)
-    for cells, run in itertools.groupby(figures, figures.__getitem__):
-        first, *others = run
-        yield mesh, f"{first}-{others[-1]}" if others else str(first), *cells, note
-        mesh = note = ""
-
-
-def _experts(placement: Placement) -> str | None:
-    """The axis by which a stage's devices divide the experts, if they do."""
-    plan = placement.plan
-    divided = (axis for axis in ("experts", "expert_mlp") if axis in plan.splits and plan.rules[axis])
-    return next(divided, None) if plan.shape.tensor > 1 else None
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for mesh, *cells, note in rows:
-        click.echo("  ".join([mesh.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), note]).rstrip())
-
-
-def _print_rates(rates: dict[MeshShape, dict[int, float]], link: Link, pace: Pace) -> None:
-    click.echo(f"\nPredicted tokens a second, on links of {link},")
-    click.echo(f"with devices that read {format_size(pace.read)}/s and reach {pace.multiply / _GFLOPS:,.0f} GFLOPS:\n")
-    titles = ("mesh", *(f"{streams} stream{'s' * (streams > 1)}" for streams in STREAMS), "")
-    _print_table([titles, *((str(shape), *(f"{r:,.1f}" for r in own.values()), "") for shape, own in rates.items())])
-
-
-def _recommendation(best: Placement, count: int) -> str:
-    text = f"Recommended: --mesh {best.shape}"
-    if best.shape.stages > 1:
-        text += " --stage-layers " + ",".join(map(str, best.stage_layers))
-    if best.shape.size < count:
-        text += f" on device{'s' * (best.shape.size > 1)} {', '.join(map(str, best.devices))}"
-    longer = f", and so for a sequence of {best.context:,}" if best.context > best.kv_tokens else ""
-    return f"{text}\nIt has room for {best.kv_tokens:,} tokens of KV cache{longer}."
-
-
-def _alternative(other: Placement, slowdown: float) -> str:
-    layers = ",".join(map(str, other.stage_layers))
-    cost = f", but its slowest stage takes {slowdown - 1:.0%} longer" if slowdown >= 1.005 else ""
-    return f"--stage-layers {layers} has room for {other.kv_tokens:,}{cost}."
-
-
-def _as_json(placement: Placement, devices: Sequence[Device]) -> dict[str, Any]:
-    return {
-        "mesh": str(placement.shape),
-        **{
-            name: getattr(placement, name) for name in ("stage_layers", "fits", "crosses_hosts", "kv_tokens", "context")
-        },
-        "experts_divided_by": _experts(placement),
-        "devices": [
-            {"device": index, **vars(share)}
-            | {"layers": list(share.layers), "kv_tokens": share.kv_tokens(devices[index].memory)}
-            for index, share in zip(placement.devices, placement.shares, strict=True)
-        ],
-    }

@@ -18,6 +18,7 @@ from jaxllm.planning.footprint import Footprint
 
 STREAMS = (1, 16)  # a mesh is judged by the geometric mean of its rates with so many
 WITHIN_HOST = Link(5e-6, 2e10)
+GFLOPS = 5e8  # as a `Pace.multiply`: a weight times a token is two operations
 
 
 @dataclass(frozen=True)

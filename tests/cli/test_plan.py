@@ -47,12 +47,45 @@ def test_a_draft_model_takes_room_on_the_first_device(plan, tmp_path):
 
 def test_latency_and_bandwidth_decide_the_split(plan):
     hosts = "--platform cpu --devices 4 --memory 64GB --quantize int8"
-    assert "--mesh 4x1" in (out := plan(LLAMA_3_70B, hosts)[1]) and "Predicted" not in out
+    assert "Recommended: --mesh 4x1" in (out := plan(LLAMA_3_70B, hosts)[1]) and "Predicted" not in out
     out = plan(LLAMA_3_70B, f"{hosts} --latency 50us --bandwidth 10Gbit")[1]
-    assert "--mesh 1x4" in out and "links of 0.05 ms each way and 1.25 GB/s" in out
+    assert "Recommended: --mesh 1x4" in out and "links of 0.05 ms each way and 1.25 GB/s" in out
     report = json.loads(plan(LLAMA_3_70B, f"{hosts} --latency 0.1s --bandwidth 12MB/s --gflops 400 --json")[1])
     rates = {mesh["mesh"]: mesh["tokens_per_second"] for mesh in report["meshes"]}
     assert report["recommended"] == "4x1" and rates["4x1"]["16"] > rates["4x1"]["1"] > rates["1x4"]["1"]
+
+
+def replica_rows(out):
+    table = out.partition("\nreplicas ")[2].partition("\n\n")[0]
+    return {int(line.split()[0]): line.split()[1:] for line in table.splitlines()[1:]}
+
+
+def test_replicas_are_compared_with_splits(plan):
+    flags = "--platform cpu --devices 4 --memory 32GB --quantize int4"  # 41 GB of weights need two hosts
+    out, report = plan(LLAMA_3_70B, flags)[1], json.loads(plan(LLAMA_3_70B, f"{flags} --json")[1])["replicas"]
+    rows, (_, two, four) = replica_rows(out), report["choices"]
+    assert list(rows) == [1, 2, 4] and rows[2][-2:] == ["--replicas", "auto"] and rows[4][-3:] == ["does", "not", "fit"]
+    assert "64 streams" in out and (report["streams"], report["auto"]) == (64, 2)
+    assert [(mesh["hosts"], mesh["mesh"]) for mesh in two["meshes"]] == [([0, 2], "1x2"), ([1, 3], "1x2")]
+    figures = two["meshes"][0]["kv_tokens"], 1000 * two["seconds_per_token"], two["tokens_per_second"]
+    assert [float(cell.replace(",", "")) for cell in rows[2][1:4]] == pytest.approx(figures, abs=0.05)
+    assert (four["fits"], four["meshes"], four["seconds_per_token"], four["tokens_per_second"]) == (0, [], None, None)
+    assert "Best for latency: serve --replicas 1 --mesh 1x4. For throughput: serve --replicas 2 --mesh 1x2\n" in out
+    assert (report["best_for_latency"], report["best_for_throughput"]) == (1, 2)
+    assert replica_rows(plan(LLAMA_3_70B, f"{flags} --latency 0.1ms --bandwidth 1Gbit")[1]) == rows  # the defaults
+    slow = plan(LLAMA_3_70B, f"{flags} --latency 0.5s --bandwidth 10Mbit")[1]
+    assert "Best for latency and for throughput: serve --replicas 2 --mesh 2x1\n" in slow
+
+
+def test_unlike_replicas_are_given_no_mesh_flag(plan):
+    out = plan(LLAMA_3_70B, "--devices 12 --memory 80GB")[1]
+    assert replica_rows(out)[2][:3] == ["1x8", "or", "1x4"] and "throughput: serve --replicas 2\n" in out
+
+
+@pytest.mark.parametrize("flags", ["--devices 8 --memory 80GB", "--devices 2 --memory 16GB --platform cpu"])
+def test_one_host_or_too_little_memory_has_no_replicas(plan, flags):
+    assert not replica_rows(plan(LLAMA_3_70B, flags)[1])
+    assert json.loads(plan(LLAMA_3_70B, f"{flags} --json")[1])["replicas"] is None
 
 
 @pytest.mark.parametrize("rate", ["10Gbit", "10GBit/s", "10gbps", "10Gb/s", "1.25GB", "1250MB/s"])

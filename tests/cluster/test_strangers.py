@@ -18,7 +18,7 @@ from jaxllm.cluster.messages import Attach, Offer, Read, Result
 from jaxllm.cluster.rollcall import Arrival, reach_coordinator, roll_call
 from jaxllm.mesh.net import handshake, lobby
 from jaxllm.mesh.net.channel import STRANGER_BYTES, Channel, encode
-from jaxllm.mesh.net.handshake import Challenge, connect
+from jaxllm.mesh.net.handshake import Challenge, Proof, connect
 
 HOST, READ = "127.0.0.1", Read("model", "config.json", range(1))
 
@@ -86,7 +86,7 @@ def test_a_crowd_of_workers_only_queues(leader, monkeypatch):
 
 def test_a_trickle_of_bytes_buys_no_time(leader, monkeypatch):
     monkeypatch.setattr(handshake, "HANDSHAKE_SECONDS", 0.2)
-    frame, sent = encode(Challenge("a" * 1000)), 0
+    frame, sent = encode(Proof(b"", "a" * 1000)), 0
     with closing(Channel(socket.create_connection(leader(), 60))) as channel:
         channel.receive(Challenge)
         while sent < len(frame) and not select.select([channel.socket], [], [], 0.02)[0]:
@@ -98,10 +98,10 @@ def test_a_large_message_is_refused_by_its_prefix(leader):
     address = leader()
     with closing(Channel(socket.create_connection(address, 60))) as stranger:
         stranger.receive(Challenge)
-        stranger.send(struct.pack("<4sIQ", b"jxl2", 0, STRANGER_BYTES + 1))
+        stranger.send(struct.pack("<4sIQ", b"jxl3", 0, STRANGER_BYTES + 1))
         assert until_closed(stranger.socket) == b""
     with closing(connect(address, "secret")) as without_ticket:
-        without_ticket.send(struct.pack("<4sIQ", b"jxl2", 0, CONTROL_BYTES + 1))
+        without_ticket.send(struct.pack("<4sIQ", b"jxl3", 0, CONTROL_BYTES + 1))
         assert until_closed(without_ticket.socket) == b""
 
 

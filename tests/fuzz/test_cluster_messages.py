@@ -41,8 +41,9 @@ STEP = Step(
 )
 OFFER = Offer("a", "a", 600.0, Hardware("cpu", (10**9,), 1e9, 1e9), "a.example")
 READ, CONTENT = Read("model", "config.json", range(2, 6)), b"0123456789"
+CHALLENGE = Challenge(bytes(range(32)))
 GOOD = [
-    *(STEP, OFFER, READ, Challenge("a"), Proof(b"a", "1"), Arrival(1, 2, {"jaxllm": "1"}), Verdict(None, [1], 1.0)),
+    *(STEP, OFFER, READ, CHALLENGE, Proof(b"a", "1"), Arrival(1, 2, {"jaxllm": "1"}), Verdict(None, [1], 1.0)),
     *(Failed("a", culprit=1), Heartbeat(0.1, "a"), Result(np.zeros(2, SAMPLE)), messages.Order("a")),
     *(messages.Signalled(15), messages.Dismissed(Failed("a")), messages.Attach("a"), messages.FreePort(1)),
     messages.Draft(STEP),
@@ -70,7 +71,7 @@ ANY_ARRAY = arrays.arrays(
 
 def framed(header, rest=b"", claimed=None):
     body = header + bytes(-len(header) % 16) + rest
-    return struct.pack("<4sIQ", b"jxl2", len(header), len(body) if claimed is None else claimed) + body
+    return struct.pack("<4sIQ", b"jxl3", len(header), len(body) if claimed is None else claimed) + body
 
 
 def places(tree):
@@ -154,7 +155,7 @@ def test_a_size_that_is_only_claimed_takes_no_memory(frame):
             tracemalloc.stop()
 
 
-HANDSHAKES = frames(Challenge("a")) | frames(Proof(bytes(32), "1")).map(encode(Challenge("a")).__add__)
+HANDSHAKES = frames(CHALLENGE) | frames(Proof(bytes(32), "1")).map(encode(CHALLENGE).__add__)
 
 
 @given(HANDSHAKES)

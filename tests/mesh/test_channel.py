@@ -75,7 +75,7 @@ def test_a_message_arrives_as_it_was_sent(echo, message):
 def framed(header, arrays=b""):
     header = header if isinstance(header, bytes) else msgspec.msgpack.encode(header)
     body = header + bytes(-len(header) % 16) + arrays
-    return struct.pack("<4sIQ", b"jxl2", len(header), len(body)) + body
+    return struct.pack("<4sIQ", b"jxl3", len(header), len(body)) + body
 
 
 def result(dtype=b'"<f4"', shape=(4,), offset=0):
@@ -109,7 +109,7 @@ REFUSED = {
     "no dtype": result(b'"a float"'),
     "half a record": result(b'[["a"]]'),
     "pickle": framed(pickle.dumps(STEP)),
-    "size": struct.pack("<4sIQ", b"jxl2", 0, 2**60),
+    "size": struct.pack("<4sIQ", b"jxl3", 0, 2**60),
     "http": b"GET / HTTP/1.1\r\n\r\n",
 }
 
@@ -148,7 +148,7 @@ def test_a_leader_with_an_older_framing_is_another_version():
     with socket.create_server(("127.0.0.1", 0)) as old, ThreadPoolExecutor() as pool:
         calling = pool.submit(connect, old.getsockname(), "secret")
         with old.accept()[0] as connection, pytest.raises(InvalidArgument, match="another version of jaxllm"):
-            connection.sendall(struct.pack("<4sIQ", b"jxl1", 0, 0))
+            connection.sendall(struct.pack("<4sIQ", b"jxl2", 0, 0))
             calling.result()
 
 

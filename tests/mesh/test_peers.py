@@ -28,7 +28,7 @@ def met(processes, patience=60, token=""):
 def with_a_mute(patience):
     """Processes 0 and 1, and the channels of a process 2 that has called them and says no more."""
     group = [Peers(process, "127.0.0.1", patience) for process in (0, 1)]
-    channels = [connect((peers.card.host, peers.card.port), peers.card.secret) for peers in group]
+    channels = [connect((peers.card.host, peers.card.port), "", secret=peers.card.secret) for peers in group]
     for channel in channels:
         channel.send(Hello(2, "control"))
     on_all(group, lambda peers: peers.meet({0: group[0].card, 1: group[1].card, 2: None}))

@@ -5,33 +5,41 @@ of the message's class and its fields, where an array appears as its dtype, its 
 arrays of any size are used where they were read.
 
 The receiver names the classes that it expects, and msgspec checks each field against its annotation.
+
+An encrypted frame is a record for the prefix, and then the rest in records of a fixed size. So no size is believed
+before it is authentic, and the receiver reads nothing of the next frame.
 """
 
 import contextlib
+import copy
 import functools
 import math
 import socket
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, Self, get_origin
 
 import msgspec
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from jaxllm.base.errors import Unavailable
+from jaxllm.mesh.net.cipher import TAG_BYTES, Cipher
 
 MAX_BYTES = 1 << 34  # of a message
 STRANGER_BYTES = 4096  # of a message from a side that has not proved who it is
+RECORD_BYTES = 1 << 18  # few enough to stay in a core's cache between the cipher and the socket
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 _PREFIX = struct.Struct("<4sIQ")  # the magic, the bytes of the header, and the bytes of the header and the arrays
-_MAGIC = b"jxl2"  # the digit is the version of the framing
+_MAGIC = b"jxl3"  # the digit is the version of the framing
 _ALIGNMENT = 16
-_FIRST_BYTES = 4 << 20  # are set aside on a prefix's word; beyond them, a buffer grows with what has really come
+_ROOM_BYTES = _PREFIX.size + RECORD_BYTES + 2 * TAG_BYTES
+_FIRST_BYTES = 16 * RECORD_BYTES  # are set aside on a prefix's word; beyond them, a buffer grows with what has come
 _HEADER = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 
 
@@ -65,17 +73,36 @@ class Channel:
         self.socket = connection
         self.max_bytes = max_bytes
         self.peer: str = connection.getpeername()[0].removeprefix("::ffff:")
+        self.link_keys: tuple[bytes, bytes] | None = None  # to send and to receive, for code that takes the socket over
         self._deadline: float | None = None
         self._sending = threading.RLock()  # a signal handler may send
+        self._outbox, self._writing = deque[bytes](), False
+        self._sealer: Cipher | None = None
+        self._opener: Cipher | None = None
+
+    def encrypt(self, keys: tuple[bytes, bytes], link_keys: tuple[bytes, bytes]) -> None:
+        """From now on. Each pair is a key to send and a key to receive."""
+        self._sealer, self._opener = map(Cipher, keys)
+        self._outgoing, self._incoming = (np.empty(_ROOM_BYTES, np.uint8).data for _ in range(2))
+        self.link_keys = link_keys
 
     def send(self, message: Any) -> None:
-        """Send a message, or the frame that `encode` made of one."""
+        """Send a message, or the frame that `encode` made of one.
+
+        A signal handler that has interrupted a send leaves its frame to that call, which keeps the records in order.
+        """
         frame = message if isinstance(message, bytes) else encode(message)
         with self._sending:
-            try:
-                self.socket.sendall(frame)
-            except OSError as error:
-                raise self._lost(error) from None
+            self._outbox.append(frame)
+            while self._outbox and not self._writing:
+                try:
+                    self._writing = True
+                    if self._outbox:  # unless a handler has just emptied it
+                        self._write(self._outbox.popleft())
+                except OSError as error:
+                    raise self._lost(error) from None
+                finally:
+                    self._writing = False
 
     def receive(self, *expected: type) -> Any:
         magic, header_size, size = _PREFIX.unpack(self._read(_PREFIX.size))
@@ -113,22 +140,52 @@ class Channel:
             self.socket.shutdown(socket.SHUT_RDWR)  # wakes the threads that are blocked on it
         self.socket.close()
 
+    def moved(self) -> Self:
+        """The same channel, which stays open when this one's socket is closed. Use only the new one."""
+        channel = copy.copy(self)
+        channel.socket = self.socket.dup()
+        return channel
+
+    def _write(self, frame: bytes) -> None:
+        if not self._sealer:
+            return self.socket.sendall(frame)
+        data, room = memoryview(frame), self._outgoing
+        used = self._sealer.seal(data[: _PREFIX.size], room)  # it leaves with the next record, in one packet
+        for start in range(_PREFIX.size, len(data), RECORD_BYTES):
+            used += self._sealer.seal(data[start : start + RECORD_BYTES], room[used:])
+            self.socket.sendall(room[:used])
+            used = 0
+        if used:
+            self.socket.sendall(room[:used])
+
     def _read(self, size: int) -> memoryview:
         buffer, filled = np.empty(min(size, _FIRST_BYTES), np.uint8), 0
+        while filled < size:
+            if filled == len(buffer):
+                buffer.resize(min(size, 2 * filled), refcheck=False)
+            stop = min(filled + RECORD_BYTES, size) if self._opener else len(buffer)
+            if self._opener:
+                self._fill(record := self._incoming[: stop - filled + TAG_BYTES])
+                if not self._opener.open(record, buffer.data[filled:stop]):
+                    self.close()
+                    raise self.refuse("a record that is not authentic: it was changed, replayed or reordered")
+            else:
+                self._fill(buffer.data[filled:])
+            filled = stop
+        return buffer.data
+
+    def _fill(self, room: memoryview) -> None:
         try:
-            while filled < size:
-                if filled == len(buffer):
-                    buffer.resize(min(size, 2 * filled), refcheck=False)
+            while room:
                 if self._deadline is not None:
                     if (left := self._deadline - time.monotonic()) <= 0:
                         raise TimeoutError("timed out")
                     self.socket.settimeout(left)
-                if not (count := self.socket.recv_into(buffer.data[filled:])):
+                if not (count := self.socket.recv_into(room)):
                     raise ConnectionError("it was closed")
-                filled += count
+                room = room[count:]
         except OSError as error:
             raise self._lost(error) from None
-        return buffer.data
 
     def _lost(self, error: OSError) -> OSError:
         kind = TimeoutError if isinstance(error, TimeoutError) else Disconnected

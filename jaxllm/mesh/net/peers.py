@@ -61,16 +61,20 @@ class _Peer:
 
 class Peers:
     def __init__(self, process: int, address: str, patience: float, token: str = "") -> None:
-        """Listens at `address`. A caller must know the `card`, and the `token`, which is on no card."""
+        """Listens at `address`. A caller must know the `card`, and the `token`, which is on no card.
+
+        With a token, every channel is encrypted.
+        """
         self.process, self.patience, self._interval = process, patience, patience / BEATS
         self.alarm = ctypes.c_int(0)  # set while a peer counts as lost, for native code that waits
+        self.encrypted = bool(token)
         self._token, secret = token, secrets.token_hex(16)
         self._changed = threading.Condition()
         self._cards: Mapping[int, Card] = {}
         self._peers: dict[int, _Peer] = {}
         self._arrived: dict[Hello, Channel] = {}
         self._failure: Culprit | None = None
-        self.card = Card(address, Listener(address, 0, secret + token, self._admit).port, secret)
+        self.card = Card(address, Listener(address, 0, token, self._admit, secret=secret).port, secret)
 
     def meet(self, cards: Mapping[int, Card]) -> None:
         """Every process calls it once, at about the same time, with the cards of all."""
@@ -94,7 +98,7 @@ class Peers:
         else:
             card = self._cards[other]
             try:
-                channel = connect((card.host, card.port), card.secret + self._token, self.patience)
+                channel = connect((card.host, card.port), self._token, self.patience, secret=card.secret)
                 channel.send(Hello(self.process, name))
             except (OSError, InvalidArgument) as error:
                 reason = f"it cannot be reached at {card.host} port {card.port}: {error}"
@@ -148,7 +152,7 @@ class Peers:
     def _admit(self, channel: Channel) -> None:
         hello = channel.receive(Hello)
         with self._changed:
-            self._arrived[hello] = Channel(channel.socket.dup())  # the listener closes the first
+            self._arrived[hello] = channel.moved()  # the listener closes the first
             self._changed.notify_all()
 
     def _read(self, peer: _Peer) -> None:

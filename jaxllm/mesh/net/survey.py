@@ -44,7 +44,7 @@ def survey(peers: Peers, processes: tuple[int, ...]) -> dict[int, Link]:
 
 
 def _measure(channel: Channel) -> Link:
-    """Each probe is a byte that says its size, and then so many zeros. The answer is one byte."""
+    """Each probe is a byte that says its size, and then so many zeros. The answer is one byte. Neither is encrypted."""
 
     def round_trip(index: int = 0) -> float:
         probe, began = bytes([index]) + bytes(_SIZES[index]), time.perf_counter()

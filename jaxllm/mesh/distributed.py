@@ -21,6 +21,7 @@ from jaxllm.base.host import is_loopback
 from jaxllm.mesh.net.peers import Card, Culprit, Peers
 
 PATIENCE_VARIABLE = "JAXLLM_PEER_TIMEOUT"
+TOKEN_VARIABLE = "JAXLLM_CLUSTER_TOKEN"
 
 _FOREVER_MS = 2**31 - 1  # a process may come to its first model long after the others, and JAX notices one that dies
 
@@ -30,7 +31,7 @@ class Settings:
     """A command that joins jax.distributed itself sets these first."""
 
     address: str | None = None  # at which the others reach this host
-    token: str = ""  # a secret that the processes share already
+    token: str = ""  # a secret that the processes share already. By default, that in TOKEN_VARIABLE
     patience: float = 60.0  # seconds of silence after which a peer is lost. JAX ends the process after 100
 
 
@@ -70,7 +71,8 @@ def peers_of(processes: tuple[int, ...]) -> Peers:
             told = float(told)  # type: ignore[assignment]
         patience = real(1, 1e7)(PATIENCE_VARIABLE, told)
     group = hashlib.sha256(repr(processes).encode()).hexdigest()[:16]
-    peers, cards = Peers(own, own_address(), patience, settings.token), {}
+    token = settings.token or os.environ.get(TOKEN_VARIABLE, "").strip()
+    peers, cards = Peers(own, own_address(), patience, token), {}
     store.key_value_set_bytes(f"jaxllm/{group}/{own}", msgspec.json.encode(peers.card))
     for process in processes:
         try:

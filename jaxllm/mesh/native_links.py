@@ -32,7 +32,11 @@ MAX_PIECES = 4
 
 _LEDGER_WORDS = LEDGER.itemsize // 4
 _FAILURE = re.compile(r"jaxllm links: device (\d+): ([a-z ]+)\.")  # as links.cc words it
-_REASONS = {"closed": "it closed its links", "out of step": "it sent rows that were not due"}
+_REASONS = {
+    "closed": "it closed its links",
+    "out of step": "it sent rows that were not due",
+    "not authentic": "its rows are not authentic: they were changed, replayed or reordered",
+}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Opens the pipes between CPU devices that `kernels/native/src/links.cc` moves bytes through.
 
 A pipe is a socket that stays open. Between two devices of one host its bytes go through shared memory instead.
+Those that go through the socket are encrypted if the channel that opened it was.
 """
 
 import contextlib
@@ -10,15 +11,15 @@ import os
 import secrets
 import socket
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated
 
 from jax.sharding import Mesh
 from msgspec import Meta
 
-from jaxllm.base.errors import Unavailable
+from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.host import is_loopback
-from jaxllm.kernels.native import library
+from jaxllm.kernels.native import libcrypto, library
 from jaxllm.mesh.hosts import Hosts
 from jaxllm.mesh.net.channel import Channel, Message
 from jaxllm.mesh.net.peers import Culprit
@@ -44,7 +45,7 @@ class Pipes:
         self.number = next(_numbers)  # by which a program finds them
         self.owners = [device.process_index for device in mesh.devices.flat]
         self._own = [index for index, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
-        self._hosts, sockets = hosts, False
+        self._hosts, sockets = hosts, dict[tuple[int, int], Channel]()
         self.close = weakref.finalize(self, _close, self.number, self._own)  # also if loading fails
         self.close.atexit = False  # a runner has to close them, after its steps in flight
         alarm = ctypes.byref(hosts.peers.alarm if hosts.count > 1 else _NO_ALARM)
@@ -57,15 +58,16 @@ class Pipes:
                 sockets |= self._join_across(first, second)
             elif second in self._own:
                 sockets |= self._join_across(second, first)
-        self.over_network = any(hosts.gather(sockets))
+        hosts.together(lambda: self._encrypt(sockets))
+        self.over_network = any(hosts.gather(bool(sockets)))
 
     def _join_within(self, first: int, second: int) -> None:
         with _new_memory() as (_, memory):
             for (device, other), end in zip(((first, second), (second, first)), socket.socketpair(), strict=True):
                 self._attach(device, other, end, memory)
 
-    def _join_across(self, device: int, other: int) -> bool:
-        """Returns whether the bytes will go through the socket."""
+    def _join_across(self, device: int, other: int) -> dict[tuple[int, int], Channel]:
+        """Returns the channel, by its devices, if the bytes will go through its socket."""
         peers, process = self._hosts.peers, self.owners[other]
         channel = peers.open(process, f"devices {min(device, other)} and {max(device, other)}")
         try:
@@ -76,7 +78,17 @@ class Pipes:
                 self._attach(device, other, channel.socket, memory)
         except OSError as error:
             raise peers.lost(Culprit(process, str(error)))  # noqa: B904 - it has its cause
-        return memory is None
+        return {(device, other): channel} if memory is None else {}
+
+    def _encrypt(self, sockets: Mapping[tuple[int, int], Channel]) -> None:
+        for (device, other), channel in sockets.items():
+            if (keys := channel.link_keys) and not library.load().jaxllm_links_encrypt(
+                self.number, device, other, libcrypto.functions(), *keys
+            ):
+                raise InvalidArgument(
+                    "OpenSSL refuses AES-256-GCM, which the native links need with a cluster token; "
+                    "allow it in OpenSSL's configuration, or use links='xla', which is not encrypted"
+                )
 
     def _attach(self, device: int, other: int, end: socket.socket, memory: int | None) -> None:
         file = -1 if memory is None else memory

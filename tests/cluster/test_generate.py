@@ -1,10 +1,13 @@
 """`jaxllm generate --coordinator` on hosts in network namespaces."""
 
 import re
+import sys
 
 import pytest
 
 from tests.cluster.processes import JAXLLM, cluster_flags, namespaces, run_together
+
+MAIN = "from jaxllm.cli.main import main; main()"
 
 
 def test_hosts_with_addresses_of_their_own(tiny_llama, llm):
@@ -23,3 +26,14 @@ def test_hosts_with_addresses_of_their_own(tiny_llama, llm):
     for _, total, compute, transfer, _, _ in rows:
         assert float(transfer) > 0 and float(compute) + float(transfer) == pytest.approx(float(total), abs=0.02)
     assert rows[-1][4:] == ("3.48 kB",) * 2  # 4 bytes x (9 sums of 72, and 192 logits), and 10 headers of 12
+
+
+def test_a_token_in_the_environment_encrypts_a_fixed_meshs_links(tiny_llama, llm, tmp_path):
+    apart = f"from jaxllm.mesh import pipes; pipes.SHARED_FOLDER = {str(tmp_path / 'absent')!r}"
+    command = ["env", "JAXLLM_CLUSTER_TOKEN=secret", sys.executable, "-c", f"{apart}; {MAIN}"]
+    command += ["generate", "Hello", "--model", tiny_llama, "--mesh", "1x2", "--dtype", "float32", "--stats"]
+    command += ["--max-tokens", 6, "--seed", 1, "--ignore-eos", "--max-step-tokens", 4]
+    runs = run_together([[*command, *own] for own in cluster_flags(2)])
+    assert [run.returncode for run in runs] == [0, 0], "".join(run.stderr for run in runs)
+    assert runs[0].stdout == llm.generate("Hello", max_tokens=6, seed=1, ignore_eos=True).text + "\n"
+    assert re.search(r"average.* 3\.80? kB", runs[0].stderr)  # as above, and 20 tags of 16

@@ -6,8 +6,10 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
+#include "cipher.h"
 #include "pipe.h"
 
 #include "xla/ffi/api/ffi.h"
@@ -24,6 +26,7 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSpin = 5us;
 constexpr auto kPatience = 2000us;
 constexpr int kNapMilliseconds = 100;  // between looks at the alarm
+constexpr size_t kRecordBytes = 1 << 16;  // so that the first rows are opened while the last are on their way
 
 // It goes from each exchange of a program to the next, which keeps them in order. It mirrors LEDGER in links.py.
 struct Ledger {
@@ -35,16 +38,24 @@ struct Header {
 };
 
 // A header and its rows. The receiver knows what is due, and so never takes a length from the other side.
+// It is laid out in records, each followed by its tag if the pipe is encrypted: the header, then runs of whole rows.
 struct Message {
   Header header;
+  size_t tag_bytes;
   std::unique_ptr<char[]> bytes;
-  size_t done = 0;
+  size_t done = 0, checked = 0;  // bytes that have moved, and those that are known to be right
 
-  size_t size() const { return sizeof header + size_t(header.rows) * header.row_bytes; }
+  size_t record_rows() const { return std::max<size_t>(1, tag_bytes ? kRecordBytes / header.row_bytes : header.rows); }
+  size_t row_at(size_t row) const { return sizeof header + row * header.row_bytes + (tag_bytes ? tag_bytes * (1 + row / record_rows()) : 0); }
+  size_t size() const { return row_at(header.rows - 1) + header.row_bytes + tag_bytes; }
+
+  // Of the record that starts at this byte, without its tag.
+  size_t record_bytes(size_t at) const { return at ? std::min(record_rows() * header.row_bytes, size() - at - tag_bytes) : sizeof header; }
 };
 
 struct Peer {
   std::unique_ptr<Pipe> pipe;  // none for the device itself, or for one that it never talks to
+  std::unique_ptr<Cipher> sealer, opener;  // if the pipe is encrypted
   std::deque<Message> out, in;
   uint32_t sent = 0, received = 0;  // messages
 
@@ -63,6 +74,13 @@ class Endpoint {
 
   void attach(int other, std::unique_ptr<Pipe> pipe) { peers_[other].pipe = std::move(pipe); }
 
+  bool encrypt(int other, const Libcrypto& library, const char* sending_key, const char* receiving_key) {
+    Peer& peer = peers_[other];
+    peer.sealer = std::make_unique<Cipher>(library, sending_key, true);
+    peer.opener = std::make_unique<Cipher>(library, receiving_key, false);
+    return peer.sealer->sound() && peer.opener->sound();
+  }
+
   void hang_up() const {
     for (const Peer& peer : peers_)
       if (peer.pipe) peer.pipe->hang_up();
@@ -74,9 +92,8 @@ class Endpoint {
     for (size_t other = 0; sending && other < peers_.size(); ++other) {
       if (!std::count(sources + other * slots, sources + (other + 1) * slots, device_)) continue;
       Peer& peer = peers_[other];
-      Message message = make(peer.sent, sending, row_bytes);
-      std::memcpy(message.bytes.get(), &message.header, sizeof(Header));
-      std::memcpy(message.bytes.get() + sizeof(Header), x, message.size() - sizeof(Header));
+      Message message = make(peer, peer.sent, sending, row_bytes);
+      fill(peer, message, x);
       if (other == device_) message.done = message.size();
       else ledger.sent += message.size();
       (other == device_ ? peer.in : peer.out).push_back(std::move(message));
@@ -86,7 +103,7 @@ class Endpoint {
       const int source = sources[device_ * slots + slot];
       if (source < 0 || source == device_) continue;
       Peer& peer = peers_[source];
-      peer.in.push_back(make(peer.received, arriving, row_bytes));
+      peer.in.push_back(make(peer, peer.received, arriving, row_bytes));
       ledger.received += peer.in.back().size();
       pump(source);
     }
@@ -105,7 +122,7 @@ class Endpoint {
         for (const Message& message : peers_[source].in) {
           if (message.header.row_bytes != row_bytes || message.header.rows > rows - row) throw Failure{device_, "mixed up"};
           for (size_t i = 0; i < message.header.rows; ++i, ++row)
-            std::memcpy(out + (row * slots + slot) * row_bytes, message.bytes.get() + sizeof(Header) + i * row_bytes, row_bytes);
+            std::memcpy(out + (row * slots + slot) * row_bytes, message.bytes.get() + message.row_at(i), row_bytes);
         }
         peers_[source].in.clear();
       }
@@ -120,10 +137,32 @@ class Endpoint {
   Clock::time_point left;
 
  private:
-  static Message make(uint32_t& count, uint32_t rows, uint32_t row_bytes) {
-    Message message = {{count++, rows, row_bytes}};
+  static Message make(const Peer& peer, uint32_t& count, uint32_t rows, uint32_t row_bytes) {
+    Message message = {{count++, rows, row_bytes}, size_t(peer.sealer ? Cipher::kTagBytes : 0)};
     message.bytes.reset(new char[message.size()]);
     return message;
+  }
+
+  // Sealing takes the place of the copy.
+  void fill(Peer& peer, Message& message, const char* rows) const {
+    for (size_t at = 0, size; at < message.size(); at += size + message.tag_bytes) {
+      size = message.record_bytes(at);
+      const char* from = at ? std::exchange(rows, rows + size) : reinterpret_cast<const char*>(&message.header);
+      if (!peer.sealer) std::memcpy(message.bytes.get() + at, from, size);
+      else if (!peer.sealer->seal(from, size, message.bytes.get() + at)) throw Failure{device_, "cannot encrypt"};
+    }
+  }
+
+  // Open the records that have come in full, and see that the header is the one that was due.
+  void check(int other, Message& message) {
+    Cipher* const opener = peers_[other].opener.get();
+    for (size_t& at = message.checked; at < message.done;) {
+      const size_t size = message.record_bytes(at), end = at + size + message.tag_bytes;
+      if (end > message.done) break;
+      if (opener && !opener->open(message.bytes.get() + at, size)) throw Failure{other, "not authentic"};
+      if (!at && std::memcmp(message.bytes.get(), &message.header, size)) throw Failure{other, "out of step"};
+      at = end;
+    }
   }
 
   // Move what can be moved now, and say whether anything was.
@@ -143,8 +182,8 @@ class Endpoint {
       if (message.done == message.size()) continue;
       const size_t count = peer.pipe->read(message.bytes.get() + message.done, message.size() - message.done);
       moved += count;
-      if ((message.done += count) >= sizeof(Header) && std::memcmp(message.bytes.get(), &message.header, sizeof(Header)))
-        throw Failure{other, "out of step"};
+      message.done += count;
+      check(other, message);
       if (message.done < message.size()) break;
     }
     if (!moved && peer.pipe->ended()) throw Failure{other, "closed"};
@@ -256,6 +295,12 @@ extern "C" int jaxllm_links_attach(int mesh, int device, int other, int socket, 
   auto pipe = std::make_unique<Pipe>(socket, error ? nullptr : static_cast<Ring*>(rings), device < other);
   if (!error) find(mesh, device)->attach(other, std::move(pipe));
   return error;
+}
+
+// For an attached pipe, before its first exchange. Returns whether the library can.
+extern "C" int jaxllm_links_encrypt(int mesh, int device, int other, const Libcrypto* library, const char* sending_key,
+                                    const char* receiving_key) {
+  return find(mesh, device)->encrypt(other, *library, sending_key, receiving_key);
 }
 
 extern "C" void jaxllm_links_close(int mesh, int device) {

@@ -7,10 +7,12 @@ import subprocess
 import sys
 import threading
 import time
+from bisect import bisect
 
 import psutil
 from huggingface_hub import constants
 
+from benchmarks.network import HERE
 from benchmarks.server import Server
 from jaxllm.api.rpc.connection import Connection
 from jaxllm.api.rpc.options import ClientOptions
@@ -30,37 +32,40 @@ def until(condition, timeout=300):
 class Cluster:
     """The leaders run in `home`. Each worker has a folder in it, for its caches and its log.
 
-    `leader` is the one that the methods ask. With two, the other is `standby`.
+    There is a leader on each of `hosts`. `leader` is the one that the methods ask, and a second is `standby`.
     """
 
-    def __init__(self, home, *flags, host="127.0.0.1", module="jaxllm.serve", leaders=1):
-        self.home, self.host, self._module = home, host, module
+    def __init__(self, home, *flags, hosts=(HERE,), module="jaxllm.serve"):
+        self.home, self._module = home, module
         self.workers, self.leaders = {}, []
         self._groups = set()
         self._env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAXLLM_CLUSTER_TOKEN": "a token"}
         self._env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         self._env["HF_HOME"] = constants.HF_HOME  # which would follow each worker's XDG_CACHE_HOME
-        self.leader = self._start_leader(flags)
-        self.standby = self._start_leader(flags) if leaders > 1 else None
+        self.leader, self.standby, *_ = *(self._start_leader(flags, host) for host in hosts), None
         self.addresses = [leader.address for leader in self.leaders]
-        self._join = ",".join(f"{host}:{leader.cluster_port}" for leader in self.leaders)
+        self._join = ",".join(f"{leader.host.address}:{leader.cluster_port}" for leader in self.leaders)
 
     def start_leader(self, *flags):
         """Again, on the same ports."""
-        self.leader = self._start_leader(flags, self.leader)
+        self.leader = self._start_leader(flags, self.leader.host, self.leader)
 
     def swap_leaders(self):
         self.leader, self.standby = self.standby, self.leader
 
     def restart_standby(self):
-        self.standby = self._start_leader(self.standby.flags, self.standby)
+        self.standby = self._start_leader(self.standby.flags, self.standby.host, self.standby)
 
-    def _start_leader(self, flags, like=None):
+    def _start_leader(self, flags, host, like=None):
         ports = ("--cluster-port", like.cluster_port, "--port", like.address.rpartition(":")[2]) if like else ()
-        words = *flags, "--cluster-host", self.host, *(ports or ("--cluster-port", 0))
+        words = *flags, "--host", host.address, "--cluster-host", host.address, *(ports or ("--cluster-port", 0))
         with contextlib.chdir(self.home):
-            self.leaders.append(leader := Server(*words, module=self._module, env=self._env))
-        leader.flags, leader.cluster_port = flags, int(leader.wait_for(r"workers on \S+ port (\d+)")[1])
+            self.leaders.append(leader := Server(*words, module=self._module, env=self._env, enter=host.enter))
+        leader.flags, leader.host, leader.cluster_port = (
+            flags,
+            host,
+            int(leader.wait_for(r"workers on \S+ port (\d+)")[1]),
+        )
         return leader
 
     def start_worker(self, name, *flags, enter=()):
@@ -164,8 +169,8 @@ class Streams:
 
     def pause(self, start, stop):
         """The longest that any stream waited for a token which came in this time."""
-        gaps = (pair for times in self.arrivals for pair in itertools.pairwise(times))
-        return max(later - earlier for earlier, later in gaps if start < later <= stop)
+        spans = (times[max(bisect(times, start) - 1, 0) : bisect(times, stop)] for times in self.arrivals)
+        return max((later - earlier for times in spans for earlier, later in itertools.pairwise(times)), default=0.0)
 
     def __enter__(self):
         for thread in self._threads:

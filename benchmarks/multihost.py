@@ -5,6 +5,7 @@ tcp      the same through sockets, with each process in a network namespace (nee
 delay    the same with 1 ms of delay each way, on the mesh that the planner chooses (needs root)
 prompt   one prompt of 2,048 tokens, beside the ceiling
 crowd    four processes on the two cores, with native links and with Gloo
+replicas two replicas behind a leader beside two servers: 32 streams, and the cached tokens of conversations
 memory   the peak of each process
 wire     the bytes that each --sync-dtype sends (needs root)
 quality  and what it costs
@@ -26,6 +27,7 @@ from benchmarks.network import Host, namespaces
 from benchmarks.pairs import Ratio, in_turn, rate
 from benchmarks.processes import Ask, processes
 from benchmarks.random_model import random_model
+from benchmarks.replicas import replicas
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
 from jaxllm.mesh.net.survey import Link
@@ -33,7 +35,7 @@ from jaxllm.planning.capacity import Device, place
 from jaxllm.planning.speed import WITHIN_HOST, Cluster, Pace, decode_rate
 from jaxllm.runner.opening import open_model
 
-PARTS = ("decode", "tcp", "delay", "prompt", "crowd", "memory", "wire", "quality")
+PARTS = ("decode", "tcp", "delay", "prompt", "crowd", "replicas", "memory", "wire", "quality")
 NEED_ROOT = {"tcp", "delay", "wire"}
 TOKENS = {1: 48, 16: 24}  # for each of so many streams
 PROMPT_TOKENS = 2048
@@ -165,8 +167,8 @@ def run(part: str, model: Path, rounds: int) -> None:
             decode(model, rounds, SPLITS if part == "tcp" else {"the planner's choice": {}}, hosts)
     elif part == "decode":
         decode(model, rounds, SPLITS | (SLICED if open_model(Options(model)).config.mixture else GLOO))
-    elif part in ("prompt", "crowd"):
-        (prompt if part == "prompt" else crowd)(model, rounds)
+    elif part in ("prompt", "crowd", "replicas"):
+        {"prompt": prompt, "crowd": crowd, "replicas": replicas}[part](model, rounds)
     else:
         (memory if part == "memory" else wire)(model)
 

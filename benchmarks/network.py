@@ -18,7 +18,10 @@ class Host:
     @property
     def enter(self) -> list[str]:
         """Put this before a command to run it on the host."""
-        return ["ip", "netns", "exec", self.name]
+        return ["ip", "netns", "exec", self.name] if self.name else []
+
+
+HERE = Host("", "127.0.0.1")
 
 
 @contextmanager

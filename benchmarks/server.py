@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 class Server:
     """Starts on free loopback ports, and returns once they are open. `log` collects its standard error."""
 
-    def __init__(self, *arguments, module="jaxllm.serve", env=None):
-        command = [sys.executable, "-m", module, "--port", "0", "--http-port", "0", *map(str, arguments)]
+    def __init__(self, *arguments, module="jaxllm.serve", env=None, enter=()):
+        command = [*enter, sys.executable, "-m", module, "--port", "0", "--http-port", "0", *map(str, arguments)]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
         self.log = []
         self._ended = False

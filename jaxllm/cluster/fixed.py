@@ -2,7 +2,7 @@
 
 Every process was started with the same command and has joined jax.distributed. Process 0 leads, and computes too. It
 tells the others its port and a new token through `Hosts`, so neither needs a flag. That token is as private as `Hosts`,
-which $JAXLLM_CLUSTER_TOKEN encrypts. Each process loads the model with its own options, and a signal to any of them is
+which $JAXLLM_MESH_TOKEN encrypts. Each process loads the model with its own options, and a signal to any of them is
 a signal to the server.
 """
 

@@ -21,7 +21,7 @@ from jaxllm.base.host import is_loopback
 from jaxllm.mesh.net.peers import Card, Culprit, Peers
 
 PATIENCE_VARIABLE = "JAXLLM_PEER_TIMEOUT"
-TOKEN_VARIABLE = "JAXLLM_CLUSTER_TOKEN"
+TOKEN_VARIABLE = "JAXLLM_MESH_TOKEN"
 
 _FOREVER_MS = 2**31 - 1  # a process may come to its first model long after the others, and JAX notices one that dies
 

@@ -5,7 +5,7 @@ import logging
 from jax.sharding import Mesh
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.native import library
+from jaxllm.kernels.native import libcrypto, library
 from jaxllm.mesh.gloo import GlooLinks
 from jaxllm.mesh.hosts import Hosts
 from jaxllm.mesh.links import Links
@@ -27,18 +27,21 @@ def select_links(name: str, mesh: Mesh, hosts: Hosts, sync_dtype: str | None) ->
     twin = GlooLinks(mesh, sync_dtype, hosts)
     if mesh.size == 1 or name == "xla" or (name == "auto" and hosts.count == 1):
         return twin
-    lacking = [process for process, built in zip(hosts.processes, hosts.gather(_built()), strict=True) if not built]
+    facts = hosts.gather([_built(), not private or libcrypto.is_there()])
+    lacking = [process for process, (built, _) in zip(hosts.processes, facts, strict=True) if not built]
     if lacking and name == "native":
         raise InvalidArgument(
             f"links='native' needs the native library, which process {lacking[0]} lacks; "
             "install jaxllm there with a C++ compiler, or use links='auto'"
         )
-    if lacking and private:
-        raise InvalidArgument(
-            f"with a cluster token the links need the native library, which process {lacking[0]} lacks; "
-            "install jaxllm there with a C++ compiler, or use links='xla', which is not encrypted"
+    if name == "native" or all(map(all, facts)):
+        return NativeLinks.open(twin)
+    if private:
+        log.warning(
+            "the cluster token does not encrypt the activations, since a process lacks %s; links='native' refuses that",
+            "jaxllm's native library" if lacking else "OpenSSL's libcrypto",
         )
-    return twin if lacking else NativeLinks.open(twin)
+    return twin
 
 
 def _built() -> bool:

@@ -30,7 +30,7 @@ def test_hosts_with_addresses_of_their_own(tiny_llama, llm):
 
 def test_a_token_in_the_environment_encrypts_a_fixed_meshs_links(tiny_llama, llm, tmp_path):
     apart = f"from jaxllm.mesh import pipes; pipes.SHARED_FOLDER = {str(tmp_path / 'absent')!r}"
-    command = ["env", "JAXLLM_CLUSTER_TOKEN=secret", sys.executable, "-c", f"{apart}; {MAIN}"]
+    command = ["env", "JAXLLM_MESH_TOKEN=secret", sys.executable, "-c", f"{apart}; {MAIN}"]
     command += ["generate", "Hello", "--model", tiny_llama, "--mesh", "1x2", "--dtype", "float32", "--stats"]
     command += ["--max-tokens", 6, "--seed", 1, "--ignore-eos", "--max-step-tokens", 4]
     runs = run_together([[*command, *own] for own in cluster_flags(2)])

@@ -30,6 +30,12 @@ def functions() -> ctypes.Array:
     )
 
 
+def is_there() -> bool:
+    with contextlib.suppress(InvalidArgument):
+        return bool(functions())
+    return False
+
+
 def _places() -> list[str]:
     """Python's own comes first. A search of its ssl module includes the libraries that the module loads."""
     spec = find_spec("_ssl")

@@ -10,9 +10,11 @@ from itertools import accumulate
 
 import numpy as np
 
+from jaxllm.base.abandon import check_abandoned
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.adjustments import Adjustments, bias_table
 from jaxllm.engine.batch import Kind, MicroBatch
+from jaxllm.engine.constraints.constraint import allows
 from jaxllm.engine.constraints.masks import Masks
 from jaxllm.engine.outputs import Chunk, Timing, Usage
 from jaxllm.engine.pages import page_key, root_key
@@ -69,9 +71,26 @@ class Generation(Request):
         self.adjustments = Adjustments(sampling, bias_table(sampling) if biases is None else biases, prompt)
         self._awaited_row = 0  # of the last step that samples for it
         self._first_token: float | None = None
+        self._prompt_sent = False
         self.draft: list[int] = []  # that its last step checks
         self.lost_draft_steps = 0  # of the draft model, that it was in and that never ended
         self._drafted = self._accepted = self._reasoned = 0
+
+    def resume(self, tokens: Sequence[int]) -> None:
+        """Take the start of its answer, whose chunks the caller already has. Call it before setting the sink.
+
+        All its state follows from its tokens, so they go the way of sampled ones. To the scheduler it is then like a
+        request that was preempted.
+        """
+        self._scores_prompt = self._scores_prompt and not tokens
+        for index, token in enumerate(tokens):
+            check_abandoned()
+            if self._masks and (mask := self._masks.at(index)) is not None and not allows(mask, token):
+                raise _cannot_resume(index, token, "which the grammar or min_tokens forbids there")
+            self._append(token, None)
+            if self.done:
+                raise _cannot_resume(index, token, "which ends the answer")
+        self._first_token = None
 
     @property
     def _unscored(self) -> range:
@@ -283,6 +302,8 @@ class Generation(Request):
             chunk = replace(chunk, logprobs=[s[0] for s in scores], top_logprobs=[s[1] for s in scores])
         if self._first_token is None:
             self._first_token = now
+        if not self._prompt_sent:
+            self._prompt_sent = True
             chunk = replace(chunk, text=self.echo + text, prompt_token_ids=self.tokens[: self.prompt_length])
             if self._scores_prompt:
                 scores = self._prompt_scores
@@ -292,10 +313,17 @@ class Generation(Request):
         if reason:
             self.done = True
             counts = generated, self._drafted, self._accepted, self._reasoned
-            usage = Usage(self.prompt_length, self.cached_tokens, *counts)
+            usage = Usage(self.prompt_length, min(self.cached_tokens, self.prompt_length), *counts)
             timing = Timing(*(moment - self.arrived for moment in (self.started or now, self._first_token, now)))
             chunk = replace(chunk, usage=usage, timing=timing)
         self.sink(chunk)
+
+
+def _cannot_resume(index: int, token: int, why: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"resume.token_ids[{index}] is {token}, {why}; send the tokens of an unfinished answer to the same request",
+        param="resume.token_ids",
+    )
 
 
 def _enter(mask: np.ndarray | None, masks: list[np.ndarray], batch: MicroBatch) -> int:

@@ -39,6 +39,7 @@ TemplateKwargs = Mapping[str, Any] | None
 MAX_CHARS_PER_TOKEN, MAX_CHARS_AT_LEAST = 16, 2**19
 MAX_GRAMMAR_SECONDS = 0.5  # for one token
 
+OTHER_PROMPT = "other_prompt"  # the code of an error
 SCORING = Sampling(max_tokens=0, echo=True, logprobs=1)
 
 
@@ -133,6 +134,24 @@ class Intake:
                     text = TextStream(self.tokenizer, before, sampling.stop, shown, marks, is_header)
                 length = min(wanted, self.max_context)
                 yield Generation(kind, ids, own, length, ends, text, echo, biases=biases, masks=masks, reader=reader)
+
+    def resume(self, generation: Generation, token_ids: Sequence[int], prompt_ids: Sequence[int] = ()) -> None:
+        """Have a new generation go on after these tokens. `prompt_ids`, if given, are those that they followed."""
+        if prompt_ids and list(prompt_ids) != generation.tokens:
+            raise InvalidArgument(
+                "the prompt has other tokens here than resume.prompt_token_ids; "
+                "go on at a server with the same tokenizer and chat template",
+                param="resume.prompt_token_ids",
+                code=OTHER_PROMPT,
+            )
+        name, most = "resume.token_ids", generation.max_length - generation.prompt_length
+        if token_ids and len(token_ids) >= most:
+            raise InvalidArgument(
+                f"{name} has {len(token_ids)} tokens, but max_tokens or max_context ends the answer at {most}; "
+                "send the tokens of an unfinished answer",
+                param=name,
+            )
+        generation.resume(self.token_ids(list(token_ids), name))
 
     def prompt_ids(self, prompt: Prompt | Messages, name: str = "prompt") -> list[int]:
         """The prompt's ids, which are not empty and fit the context. Each check comes before the work it saves.

@@ -24,11 +24,11 @@ class Inference:
 
     async def Generate(self, call: Call, request: pb.GenerateRequest) -> pb.GenerateResponse:
         (completion,) = await call.completions(await _take(call, request))
-        return await _pack(call, completion)
+        return await _pack(call, request, completion)
 
     async def GenerateStream(self, call: Call, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
         async for _, chunk in call.chunks(await _take(call, request)):
-            yield await _pack(call, chunk)
+            yield await _pack(call, request, chunk)
 
     async def Score(self, call: Call, request: pb.ScoreRequest) -> pb.ScoreResponse:
         (completion,) = await call.completions(await _take(call, request))
@@ -68,7 +68,10 @@ def _generation(intake: Intake, request: pb.GenerateRequest | pb.ScoreRequest) -
     if isinstance(request, pb.ScoreRequest):
         return intake.generation(wire.unpack_prompt(request), SCORING)
     sampling = wire.unpack_sampling(request.sampling)
-    return intake.generation(wire.unpack_prompt(request), sampling, *_for_the_template(request))
+    generation = intake.generation(wire.unpack_prompt(request), sampling, *_for_the_template(request))
+    if request.HasField("resume"):
+        intake.resume(generation, request.resume.token_ids, request.resume.prompt_token_ids)
+    return generation
 
 
 def _for_the_template(request: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[TemplateKwargs, Tools | None]:
@@ -82,8 +85,8 @@ def _embedding(intake: Intake, request: pb.EmbedRequest) -> Embedding:
     return Embedding(intake, wire.unpack_prompt(request), pooling, normalize)
 
 
-async def _pack(call: Call, output: Chunk | Completion) -> pb.GenerateResponse:
-    pack = partial(wire.pack_output, output, call.id)
+async def _pack(call: Call, request: pb.GenerateRequest, output: Chunk | Completion) -> pb.GenerateResponse:
+    pack = partial(wire.pack_output, output, call.id, len(request.resume.token_ids))
     return await call.work(pack) if is_long(output) else pack()
 
 

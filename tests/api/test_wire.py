@@ -31,12 +31,21 @@ def test_bad_requests_from_other_clients(server, stub):
             (stub.Generate, pb.GenerateRequest(), "prompt is empty"),
             (stub.Generate, pb.GenerateRequest(prompt="a", sampling={"top_p": 2}), "top_p"),
             (stub.Generate, pb.GenerateRequest(prompt="a", template_kwargs_json="{"), "template_kwargs_json"),
+            (stub.Generate, pb.GenerateRequest(prompt="a", resume={"token_ids": [331]}), "resume.token_ids"),
             (channel.unary_unary("/jaxllm.v1.Inference/Generate"), b"\xff\xff", "not a valid"),
         ]:
             with pytest.raises(grpc.RpcError) as caught:
                 call(request)
             assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
             assert message in caught.value.details()
+
+
+def test_a_whole_reply_goes_on_from_resumed_tokens(stub):
+    asked = {"prompt": "Hello", "sampling": {"seed": 1, "max_tokens": 6, "ignore_eos": True}}
+    whole = stub.Generate(pb.GenerateRequest(**asked))
+    rest = stub.Generate(pb.GenerateRequest(**asked, resume={"token_ids": whole.token_ids[:2]}))
+    assert (rest.token_ids, rest.resumed_tokens, rest.prompt_token_ids) == (whole.token_ids[2:], 2, [])
+    assert rest.usage.completion_tokens == 6
 
 
 def test_an_errors_code_and_param_are_in_the_trailing_metadata(stub):

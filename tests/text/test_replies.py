@@ -52,7 +52,7 @@ def play(generation, script):
         if not generation.done:
             samples = np.zeros(1 + scored * (not index), SAMPLE)
             samples["token"], samples["logprob"], samples["top_ids"] = token, -1.0 - index, 7
-            generation.receive(0, length + index, samples)
+            generation.receive(0, len(generation.tokens), samples)
     return chunks
 
 

@@ -128,8 +128,10 @@ def unpack_json(text: str, name: str, reader: JsonReader | None = None) -> dict[
     return (reader or JsonReader()).object(text, name, param=name) if text else None
 
 
-def pack_output(output: Chunk | Completion, request_id: str) -> pb.GenerateResponse:
-    reply = pb.GenerateResponse(request_id=request_id, text=output.text, token_ids=output.token_ids)
+def pack_output(output: Chunk | Completion, request_id: str, resumed: int) -> pb.GenerateResponse:
+    reply = pb.GenerateResponse(
+        request_id=request_id, text=output.text, token_ids=output.token_ids, resumed_tokens=resumed
+    )
     if output.reasoning:
         reply.reasoning = output.reasoning
     for call in output.tool_calls:

@@ -13,9 +13,11 @@ from jaxllm.api.prompts import split_prompts
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire, wire_arrays
 from jaxllm.api.rpc.connection import Connection
-from jaxllm.api.rpc.options import DEFAULT_PORT, ClientOptions
+from jaxllm.api.rpc.failover import Failover
+from jaxllm.api.rpc.options import DEFAULT_PORT, ClientOptions, FailoverOptions
 from jaxllm.api.rpc.outcomes import error_for
 from jaxllm.base.declare import boolean, refuse
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.progress import Advance, no_progress
 from jaxllm.engine.intake import Ask, TemplateKwargs, is_chat
 from jaxllm.engine.outputs import Chunk, Completion, Score, join_chunks
@@ -30,18 +32,30 @@ class Client(Methods):
     """A model served by `jaxllm serve`, with the arguments, results and errors of LLM. Threads may share one.
 
     `timeout` is the seconds that each prompt may take. `ca_file` has the certificates to trust, and implies `tls`.
+
+    With a list of addresses, a call whose server is lost goes on at another, from the tokens that it already has. It
+    looks for one for `failover_timeout` seconds, 60 by default.
     """
 
     def __init__(
         self,
-        address: str = f"127.0.0.1:{DEFAULT_PORT}",
+        address: str | Sequence[str] = f"127.0.0.1:{DEFAULT_PORT}",
         api_key: str | None = None,
         timeout: float | None = None,
         tls: bool = False,
         ca_file: str | os.PathLike | None = None,
+        failover_timeout: float | None = None,
     ) -> None:
         options: dict[str, Any] = {"api_key": api_key, "timeout": timeout, "tls": tls, "ca_file": ca_file}
-        self._connection = Connection(address, ClientOptions(**options))
+        self._connection: Connection | Failover
+        if isinstance(address, list | tuple):
+            options["failover_timeout"] = failover_timeout
+            self._connection = Failover(address, FailoverOptions(**options))
+        elif failover_timeout is not None:
+            problem = "failover_timeout has no effect with one address; give a list of them, or leave it out"
+            raise InvalidArgument(problem, param="failover_timeout")
+        else:
+            self._connection = Connection(address, ClientOptions(**options))  # type: ignore[arg-type]
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         request = pb.DetokenizeRequest(token_ids=wire.pack_ids(token_ids, "token_ids"))
@@ -63,9 +77,13 @@ class Client(Methods):
 
     def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
         choices = [choice for ask in asks for choice in ask.choices()]
-        replies = self._connection.call_each("Generate", [*map(_request, choices)], advance)
-        pairs = zip(replies, choices, strict=True)
-        return [join_chunks([wire.unpack_output(reply, choice.sampling)]) for reply, choice in pairs]
+        requests = [*map(_request, choices)]
+        if isinstance(self._connection, Failover):  # streams, so that a lost server's tokens are not lost with it
+            answers = self._connection.stream_each("GenerateStream", requests, advance)
+        else:
+            answers = [[reply] for reply in self._connection.call_each("Generate", requests, advance)]
+        pairs = zip(answers, choices, strict=True)
+        return [join_chunks([wire.unpack_output(reply, one.sampling) for reply in replies]) for replies, one in pairs]
 
     def _stream(self, ask: Ask) -> Generator[Chunk, None, None]:
         return self._chunks(_request(ask), ask.sampling)
@@ -96,8 +114,8 @@ class Client(Methods):
     def _open_session(
         self, timeout: float, idle_timeout: float
     ) -> tuple[Callable[[Pass], list[np.ndarray]], Callable[[], None]]:
-        ask, hang_up = self._connection.open_duplex("Session")
-        ask(pb.SessionRequest(timeout=timeout, idle_timeout=idle_timeout))
+        first = pb.SessionRequest(timeout=timeout, idle_timeout=idle_timeout)
+        ask, hang_up = self._connection.open_duplex("Session", first)
 
         def run(one: Pass) -> list[np.ndarray]:
             reply = ask(pb.SessionRequest(forward=wire_arrays.pack_forward(one)))

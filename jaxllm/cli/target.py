@@ -8,16 +8,16 @@ import click
 
 from jaxllm.api.client import Client
 from jaxllm.api.llm import LLM
-from jaxllm.api.rpc.options import ClientOptions, key_from_environment
+from jaxllm.api.rpc.options import FailoverOptions, key_from_environment
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
 from jaxllm.cli.flags import flags, given, model_options
 
 
 def target_flags(skip: Collection[str] = ()) -> Callable[[Any], Any]:
-    text = "The gRPC address of a server. By default, load the model here."
+    text = "The gRPC address of a server, or A,B to fail over between several. By default, load the model here."
     server = click.option("--server", metavar="HOST:PORT", help=text)
-    return lambda command: server(flags(ClientOptions)(flags(Options, skip)(command)))
+    return lambda command: server(flags(FailoverOptions)(flags(Options, skip)(command)))
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Target:
 
     @classmethod
     def read(cls, values: dict[str, Any], positional: str | None = None) -> "Target":
-        server, local, remote = values["server"], given(Options, values), given(ClientOptions, values)
+        server, local, remote = values["server"], given(Options, values), given(FailoverOptions, values)
         if stray := list(local if server else remote):
             flag = "--" + stray[0].replace("_", "-")
             raise InvalidArgument(
@@ -41,4 +41,7 @@ class Target:
 
     def open(self, **more: Any) -> LLM | Client:
         """`more` are options for a model that is loaded here."""
-        return Client(self.server, **self.arguments) if self.server else LLM(**self.arguments | more)
+        if not self.server:
+            return LLM(**self.arguments | more)
+        addresses = [address.strip() for address in self.server.split(",")]
+        return Client(addresses if len(addresses) > 1 else self.server, **self.arguments)

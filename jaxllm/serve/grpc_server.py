@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc.connection import INFERENCE
-from jaxllm.api.rpc.options import CARRY_ARRAYS
+from jaxllm.api.rpc.options import CARRY_ARRAYS, PING_MS
 from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, CallerLeft, check_size, statuses_of
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.serve import grpc_passes
@@ -33,7 +33,7 @@ _GRPC_OPTIONS = {
     "grpc.max_connection_idle_ms": 300_000,  # a client connects again at its next call
     "grpc.keepalive_time_ms": 60_000,  # frees the requests of a client that vanished
     "grpc.http2.max_pings_without_data": 0,
-    "grpc.http2.min_ping_interval_without_data_ms": 5000,
+    "grpc.http2.min_ping_interval_without_data_ms": PING_MS // 2,
     "grpc.server.max_pending_requests": 65536,  # a burst should meet the engine's queue, which says why it refuses
     "grpc.server.max_pending_requests_hard_limit": 65536,
 }

@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 
 from jaxllm.api.rpc import inference_pb2 as pb
-from jaxllm.api.rpc.options import CARRY_ARRAYS, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, ClientOptions
+from jaxllm.api.rpc.options import CARRY_ARRAYS, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, PING_MS, ClientOptions
 from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, check_size, error_for
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument, Unavailable
@@ -21,13 +21,27 @@ from jaxllm.base.jsonfile import read_bytes
 from jaxllm.base.progress import Advance, no_progress
 
 INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"]
-_IN_FLIGHT = 256  # calls of one list: enough to fill a server's steps, and too few to fill its queue
+IN_FLIGHT = 256  # calls of one list: enough to fill a server's steps, and too few to fill its queue
+_WATCHFUL = {
+    "grpc.keepalive_time_ms": PING_MS,  # gRPC's own threads answer, however busy the server's Python is
+    "grpc.keepalive_timeout_ms": 2 * PING_MS,
+    "grpc.http2.ping_timeout_ms": 2 * PING_MS,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 200,
+    "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, the time that connecting may take
+    "grpc.dns_min_time_between_resolutions_ms": 1000,  # a server may come back at another IP address
+}
+
+Duplex = tuple[Callable[[Any], Any], Callable[[], None]]  # from a request to its reply, and to hang up
 
 
 class Connection:
-    """Connects at the first call, and again after a break. Safe to share between threads."""
+    """Connects at the first call, and again after a break. Safe to share between threads.
 
-    def __init__(self, address: str, options: ClientOptions) -> None:
+    A `watchful` one notices within seconds that its server is frozen or cut off, and at once that it is back.
+    """
+
+    def __init__(self, address: str, options: ClientOptions, watchful: bool = False) -> None:
         match = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address) if isinstance(address, str) else None
         if not match or not 0 < int(match[2]) < 65536:
             raise refuse("address", "HOST:PORT of a server's gRPC port, such as localhost:50051", address)
@@ -40,14 +54,15 @@ class Connection:
             "grpc.max_reconnect_backoff_ms": 2000,
             "grpc.use_local_subchannel_pool": 1,  # or a new client would wait out the back-off of an old one
             "grpc.enable_http_proxy": int(match[1] not in ("localhost", "127.0.0.1", "[::1]")),
-        }.items()
+        } | (_WATCHFUL if watchful else {})
+        pairs = [*settings.items()]
         if options.tls or options.ca_file:
             roots = read_bytes(Path(options.ca_file)) if options.ca_file else None
             if roots is not None and b"-----BEGIN" not in roots:
                 raise InvalidArgument(f"ca_file {options.ca_file} holds no PEM certificate", param="ca_file")
-            self._channel = grpc.secure_channel(f"dns:///{address}", grpc.ssl_channel_credentials(roots), [*settings])
+            self._channel = grpc.secure_channel(f"dns:///{address}", grpc.ssl_channel_credentials(roots), pairs)
         else:
-            self._channel = grpc.insecure_channel(f"dns:///{address}", [*settings])
+            self._channel = grpc.insecure_channel(f"dns:///{address}", pairs)
         self._rpcs = {method.name: _rpc(self._channel, method) for method in INFERENCE.methods}
 
     def call(self, method: str, request: Any) -> Any:
@@ -64,10 +79,10 @@ class Connection:
             advance(1)
 
         try:
-            with self._translating_errors():
+            with self.translating_errors():
                 for request in requests:
-                    calls.append(self._start(method, self._rpcs[method].future, request))
-                    if len(calls) == _IN_FLIGHT:
+                    calls.append(self.start(method, request, self._timeout))
+                    if len(calls) == IN_FLIGHT:
                         take_oldest()
                 while calls:
                     take_oldest()
@@ -77,17 +92,17 @@ class Connection:
                 call.cancel()
 
     def stream(self, method: str, request: Any) -> Generator[Any, None, None]:
-        with self._translating_errors():
-            call = self._start(method, self._rpcs[method], request)
+        with self.translating_errors():
+            call = self.start(method, request, self._timeout)
             try:
                 yield from call
             finally:
                 call.cancel()
 
-    def open_duplex(self, method: str) -> tuple[Callable[[Any], Any], Callable[[], None]]:
-        """Open a stream both ways. Returns a function from a request to its reply, and one to hang up."""
+    def open_duplex(self, method: str, first: Any) -> Duplex:
+        """Open a stream both ways, and wait for the reply to its first request."""
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        with self._translating_errors():
+        with self.translating_errors():
             call = self._rpcs[method](iter(outbox.get, None), metadata=self._metadata)
         timed_out = threading.Event()
 
@@ -106,7 +121,7 @@ class Connection:
                 if self._timeout is not None:
                     timer.start()
                 outbox.put(request)
-                with self._translating_errors():
+                with self.translating_errors():
                     return next(call)
             except BaseException as error:
                 hang_up()  # or the reply to an interrupted request would answer the next
@@ -114,21 +129,25 @@ class Connection:
             finally:
                 timer.cancel()
 
+        ask(first)
         return ask, hang_up
 
     def close(self) -> None:
         self._closed = True
         self._channel.close()
 
-    def _start(self, method: str, rpc: Any, request: Any) -> Any:
+    def start(self, method: str, request: Any, timeout: float | None) -> Any:
+        """A future of the reply, or an iterator of the replies. Start and read it within `translating_errors`."""
         check_size(request.ByteSize(), MAX_MESSAGE_BYTES if method in CARRY_ARRAYS else MAX_REQUEST_BYTES)
-        return rpc(request, timeout=self._timeout, metadata=self._metadata)
+        rpc = self._rpcs[method] if INFERENCE.methods_by_name[method].server_streaming else self._rpcs[method].future
+        return rpc(request, timeout=timeout, metadata=self._metadata)
 
-    def _timeout_error(self) -> Unavailable:
-        return Unavailable(f"{self._address} did not finish within the timeout of {self._timeout} s")
+    def _timeout_error(self, timeout: float | None = None) -> Unavailable:
+        return Unavailable(f"{self._address} did not finish within the timeout of {timeout or self._timeout} s")
 
     @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def translating_errors(self, timeout: float | None = None) -> Iterator[None]:
+        """`timeout` is for the message, if the call does not have the client's."""
         try:
             yield
         except (grpc.RpcError, grpc.FutureCancelledError, ValueError) as error:
@@ -138,7 +157,7 @@ class Connection:
                 raise
             status, details = error.code(), error.details()
             if status == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise self._timeout_error() from None
+                raise self._timeout_error(timeout) from None
             if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                 if "failed to connect" in details:
                     details += "; check that a server has this gRPC port, and whether it uses TLS"

@@ -12,6 +12,8 @@ DEFAULT_PORT = 50051
 MAX_MESSAGE_BYTES = 256 * 2**20  # of any gRPC message
 MAX_REQUEST_BYTES = 8 * 2**20  # of a request made of text or token ids, on either port
 CARRY_ARRAYS = ("Forward", "Backward", "Session")  # the RPCs that are not of that kind
+PING_MS = 1000  # between the pings of a client that has other servers to go to
+LOADING_PATIENCE = 10  # times failover_timeout
 
 seconds = real(0, 1e7)
 
@@ -50,3 +52,13 @@ class ClientOptions:
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailoverOptions(ClientOptions):
+    failover_timeout: float = option(
+        60.0,
+        f"With several servers: seconds to look for one that works, or {LOADING_PATIENCE} times that while one loads.",
+        real(1, 1e7),
+        float,
+    )

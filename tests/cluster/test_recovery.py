@@ -16,6 +16,7 @@ from jaxllm.cli import status as status_command
 from tests.serve.servers import health
 
 FLAGS = ("model", "--dtype=float32", "--max-step-tokens=4", "--min-workers=2", "--recovery-timeout=2")
+FLAGS += ("--no-rehearse",)  # which would fetch more slices
 WORKER = ("--heartbeat-interval=0.4", "--threads=1", "--memory=1GB")
 REQUESTS = workload(4, 80)
 REQUESTS[3][1]["regex"] = r"([0-9]{2} (fox|dog), )+\.{999}"  # it has forced tokens, and runs to its length
@@ -132,8 +133,9 @@ def test_a_frozen_worker_that_wakes_with_an_old_mesh(cluster, expected):
 
 
 def test_a_restarted_leader_a_kill_during_loading_a_tensor_split_and_a_draft_model(cluster, expected, links):
+    runners = [cluster.runner(name) for name in "ab"]
     cluster.leader.stop()
-    until(lambda: len(cluster.processes()) == 2)  # the runners are gone
+    until(lambda: not set(runners) & set(cluster.processes()))
     drafts = ["--draft-model=model", "--max-step-tokens=16"] * ("native" in links)  # a step of 4 has no room for any
     cluster.start_leader(*FLAGS, links, "--mesh=1x2", *drafts)
     cluster.leader.wait_for("forming mesh 1x2")

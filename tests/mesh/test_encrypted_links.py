@@ -148,14 +148,17 @@ def test_clear_pipes_need_no_libcrypto(met, no_libcrypto, case, monkeypatch, tmp
         opening.result().close()
 
 
-def test_without_the_native_library_a_token_does_not_fall_back_to_gloo(met, monkeypatch):
-    monkeypatch.setattr(select, "_built", lambda: False)
+@pytest.mark.parametrize("lacking", ["native library", "libcrypto"])
+def test_a_fall_back_to_gloo_warns_that_the_token_does_not_cover_it(met, monkeypatch, caplog, lacking):
+    monkeypatch.setattr(*{"native library": (select, "_built"), "libcrypto": (libcrypto, "is_there")}[lacking], bool)
     mesh, (clear, _), (private, _) = make_mesh(SHAPE), met(""), met()
 
     def choose(name, hosts):
         return on_both(lambda process: select.select_links(name, mesh, hosts[process], None))
 
-    assert {choice.result().name for choice in choose("auto", clear) + choose("xla", private)} == {"xla"}
-    for choice in choose("auto", private):
-        with pytest.raises(InvalidArgument, match="links='xla', which is not encrypted"):
-            choice.result()
+    assert {choice.result().name for choice in choose("xla", private)} == {"xla"}
+    for choice in choose("auto", clear):
+        choice.result().close()
+    assert "does not encrypt" not in caplog.text
+    assert {choice.result().name for choice in choose("auto", private)} == {"xla"}
+    assert caplog.text.count("does not encrypt the activations") == caplog.text.count(lacking) == 2

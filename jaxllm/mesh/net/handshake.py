@@ -133,7 +133,7 @@ def _shake_hands(channel: Channel, token: str, secret: str = "", *, listening: b
         channel.send(own if proved else _REFUSAL)
     if not proved:
         raise InvalidArgument(
-            "the cluster token is wrong; give every host the same --cluster-token, or in a fixed mesh $JAXLLM_MESH_TOKEN"
+            "the cluster token is wrong; give every host one --cluster-token ($JAXLLM_MESH_TOKEN in a fixed mesh)"
         )
     if other.version != own.version:
         raise InvalidArgument(

@@ -26,6 +26,7 @@ from jaxllm.engine.sampling import Sampling
 from jaxllm.text.tools import Tools
 
 _BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
+_REPLY_INTERVAL = 1.0  # seconds of a whole answer that may be lost with its server
 
 
 class Client(Methods):
@@ -79,6 +80,8 @@ class Client(Methods):
         choices = [choice for ask in asks for choice in ask.choices()]
         requests = [*map(_request, choices)]
         if isinstance(self._connection, Failover):  # streams, so that a lost server's tokens are not lost with it
+            for request in requests:
+                request.reply_interval = _REPLY_INTERVAL
             answers = self._connection.stream_each("GenerateStream", requests, advance)
         else:
             answers = [[reply] for reply in self._connection.call_each("Generate", requests, advance)]

@@ -1,15 +1,17 @@
 """What each RPC of jaxllm.v1.Inference does."""
 
+import time
 from collections.abc import AsyncGenerator
 from functools import partial
 
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire
+from jaxllm.api.rpc.options import seconds
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.embedding import Embedding
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import SCORING, Intake, TemplateKwargs
-from jaxllm.engine.outputs import Chunk, Completion, to_score
+from jaxllm.engine.outputs import Chunk, Completion, merge_chunks, to_score
 from jaxllm.serve import grpc_passes
 from jaxllm.serve.call import Call, is_long
 from jaxllm.serve.resources import check_tokenizable, weigh, weigh_embeddings
@@ -27,8 +29,12 @@ class Inference:
         return await _pack(call, request, completion)
 
     async def GenerateStream(self, call: Call, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse]:
+        held, due = [], 0.0
         async for _, chunk in call.chunks(await _take(call, request)):
-            yield await _pack(call, request, chunk)
+            held.append(chunk)
+            if (now := time.monotonic()) >= due or chunk.finish_reason:
+                yield await _pack(call, request, merge_chunks(held))
+                held, due = [], now + request.reply_interval
 
     async def Score(self, call: Call, request: pb.ScoreRequest) -> pb.ScoreResponse:
         (completion,) = await call.completions(await _take(call, request))
@@ -67,6 +73,7 @@ def _generation(intake: Intake, request: pb.GenerateRequest | pb.ScoreRequest) -
         intake.check_length(len(request.token_ids), "prompt")
     if isinstance(request, pb.ScoreRequest):
         return intake.generation(wire.unpack_prompt(request), SCORING)
+    seconds("reply_interval", request.reply_interval)
     sampling = wire.unpack_sampling(request.sampling)
     generation = intake.generation(wire.unpack_prompt(request), sampling, *_for_the_template(request))
     if request.HasField("resume"):

@@ -48,6 +48,13 @@ def test_a_whole_reply_goes_on_from_resumed_tokens(stub):
     assert rest.usage.completion_tokens == 6
 
 
+def test_a_long_reply_interval_leaves_only_the_first_reply_and_the_last(stub):
+    asked = {"prompt": "Hello", "sampling": {"seed": 1, "max_tokens": 60, "ignore_eos": True}}
+    replies = list(stub.GenerateStream(pb.GenerateRequest(**asked, reply_interval=10**6)))
+    assert len(replies) <= 2
+    assert "".join(reply.text for reply in replies) == stub.Generate(pb.GenerateRequest(**asked)).text
+
+
 def test_an_errors_code_and_param_are_in_the_trailing_metadata(stub):
     with pytest.raises(grpc.RpcError) as caught:
         stub.Generate(pb.GenerateRequest(prompt="a", sampling={"top_p": 2}))

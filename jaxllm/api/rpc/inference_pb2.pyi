@@ -94,7 +94,7 @@ class ToolCall(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "token_ids", "messages", "sampling", "template_kwargs_json", "tools", "resume")
+    __slots__ = ("prompt", "token_ids", "messages", "sampling", "template_kwargs_json", "tools", "resume", "reply_interval")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +102,7 @@ class GenerateRequest(_message.Message):
     TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
+    REPLY_INTERVAL_FIELD_NUMBER: _ClassVar[int]
     prompt: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     messages: _containers.RepeatedCompositeFieldContainer[Message]
@@ -109,7 +110,8 @@ class GenerateRequest(_message.Message):
     template_kwargs_json: str
     tools: Tools
     resume: Resume
-    def __init__(self, prompt: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., template_kwargs_json: _Optional[str] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+    reply_interval: float
+    def __init__(self, prompt: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., messages: _Optional[_Iterable[_Union[Message, _Mapping]]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., template_kwargs_json: _Optional[str] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., reply_interval: _Optional[float] = ...) -> None: ...
 
 class Resume(_message.Message):
     __slots__ = ("token_ids", "prompt_token_ids")

@@ -3,12 +3,22 @@
 import dataclasses
 import json
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
+
+
+class Flag(click.Option):
+    """Knows its declaration."""
+
+    def __init__(self, *arguments: Any, field: dataclasses.Field, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.field = field
 
 
 def flags(declared: Any, skip: Collection[str] = ()) -> Callable[[Any], Any]:
@@ -31,7 +41,9 @@ def given(declared: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 def model_options(values: dict[str, Any], positional: str | None = None) -> Options:
     """Options from the flags, for a command that may also take the model as its first argument."""
-    chosen = given(Options, values)
+    chosen, context = given(Options, values), click.get_current_context(silent=True)
+    if positional is not None and context and context.get_parameter_source("model") is ParameterSource.DEFAULT_MAP:
+        chosen.pop("model", None)  # the command line overrides a config file
     if positional is not None and chosen.setdefault("model", positional) != positional:
         raise InvalidArgument(f"two models were given, {positional!r} and --model {chosen['model']!r}; give one")
     return Options(**chosen)
@@ -39,15 +51,16 @@ def model_options(values: dict[str, Any], positional: str | None = None) -> Opti
 
 def _flag(field: dataclasses.Field) -> Callable[[Any], Any]:
     name, kind, text = field.name.replace("_", "-"), field.metadata["flag"], field.metadata["help"]
+    option = partial(click.option, cls=Flag, field=field)
     if field.default not in (None, ()):
         text += f"  [default: {field.default}]"
     if kind is bool:
-        return click.option(f"--{name}/--no-{name}", default=None, help=text)
+        return option(f"--{name}/--no-{name}", default=None, help=text)
     if kind in (list, tuple):
-        return click.option(f"--{name}", type=str if kind is list else int, multiple=True, help=f"{text} Repeatable.")
+        return option(f"--{name}", type=str if kind is list else int, multiple=True, help=f"{text} Repeatable.")
     if kind is dict:
-        return click.option(f"--{name}", type=_json, metavar="JSON", help=text)
-    return click.option(f"--{name}", type=kind, help=text)
+        return option(f"--{name}", type=_json, metavar="JSON", help=text)
+    return option(f"--{name}", type=kind, help=text)
 
 
 def _json(text: str) -> Any:

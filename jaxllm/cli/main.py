@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import click
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.version import VERSION
+from jaxllm.cli.logs import log_as_text, show_error
 
 _COMMANDS = ["batch", "bench", "chat", "convert", "generate", "launch", "plan", "serve", "status", "worker"]
 
@@ -31,13 +31,6 @@ def cli() -> None:
     """Inference for Llama and BLOOM models in JAX."""
 
 
-class _Stderr(logging.Handler):
-    """Looks standard error up at each line, so that a progress bar can keep the lines above itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # its older name; JAX refuses to have both
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # as `plan` assumes; JAX alone takes 75% of a GPU
@@ -46,13 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors=errors)
-    logger = logging.getLogger("jaxllm")
-    if not logger.handlers:
-        handler = _Stderr()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+    log_as_text()
     try:
         status = cli.main(arguments, prog_name="jaxllm", standalone_mode=False)
     except click.Abort:
@@ -67,5 +54,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def report(error: Exception) -> int:
     """Print an error, and return the exit status for it."""
-    click.echo(f"Error: {error}", err=True)
+    show_error(error)
     return 2 if isinstance(error, InvalidArgument) else 1

@@ -8,7 +8,9 @@ import click
 from jaxllm.api.rpc.options import key_from_environment
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.options import Options, Serving
+from jaxllm.cli.config import config_flag
 from jaxllm.cli.flags import flags, given, model_options
+from jaxllm.cli.logs import LogOptions
 from jaxllm.cli.main import report
 from jaxllm.cluster.join import ClusterOptions, find_cluster, join
 from jaxllm.cluster.options import LeaderOptions, token_from_environment
@@ -17,12 +19,16 @@ from jaxllm.serve.options import ServerOptions
 
 @click.command("serve")
 @click.argument("positional", metavar="[MODEL]", required=False)
+@config_flag
 @flags(Options)
 @flags(ServerOptions)
 @flags(ClusterOptions)
 @flags(LeaderOptions)
+@flags(LogOptions)
 def command(positional: str | None, **values: Any) -> int:
     """Serve a model over gRPC and OpenAI-compatible HTTP."""
+    LogOptions(**given(LogOptions, values)).apply()
+
     from jaxllm.runner.startup import start_engine
     from jaxllm.serve.server import serve
 

@@ -73,6 +73,7 @@ class Call:
     def __init__(self, engine: Engine | JaxllmError, waker: Waker, resources: Resources) -> None:
         self.id = secrets.token_hex(12)
         self.finished: list[tuple[Usage, Timing]] = []  # for each generation that ran to its end
+        self.endings: dict[int, tuple[str, Timing]] = {}  # of the same, by index, with the finish reason
         self._engine = engine
         self._waker = waker
         self._requests: Sequence[Request] = ()
@@ -88,6 +89,11 @@ class Call:
     @property
     def engine(self) -> Engine:
         return self.check_open()
+
+    @property
+    def requests(self) -> Sequence[Request]:
+        """The last that it gave the engine, until it is closed."""
+        return self._requests
 
     def check_open(self) -> Engine:
         if isinstance(self._engine, JaxllmError):
@@ -150,6 +156,7 @@ class Call:
                 chunk = merge_chunks(chunks)
                 if chunk.usage and chunk.timing:
                     self.finished.append((chunk.usage, chunk.timing))
+                    self.endings[index] = chunk.finish_reason or "", chunk.timing
                 yield index, chunk
 
     async def completions(self, generations: Sequence[Request]) -> list[Completion]:

@@ -124,6 +124,7 @@ class GrpcServer:
             for rpc in INFERENCE.methods
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(INFERENCE.full_name, handlers)])
+        self._service = service
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = (INFERENCE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
@@ -144,9 +145,11 @@ class GrpcServer:
         await self._server.start()
 
     async def report(self, serving: bool) -> None:
-        status = health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING
-        for name in (health.OVERALL_HEALTH, INFERENCE.full_name):
-            await self._health.set(name, status)
+        """For the health service, whose "liveness" and "readiness" are the probes of those names."""
+        answers = dict.fromkeys((health.OVERALL_HEALTH, INFERENCE.full_name, "readiness"), serving)
+        statuses = health_pb2.HealthCheckResponse
+        for name, good in (answers | {"liveness": self._service.live}).items():
+            await self._health.set(name, statuses.SERVING if good else statuses.NOT_SERVING)
 
     async def stop(self, grace: float) -> None:
         await self._server.stop(grace)

@@ -15,9 +15,11 @@ from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.serve.call import Call, forget_frames
 from jaxllm.serve.connections import Connections
 from jaxllm.serve.dialects.errors import anthropic_error, openai_error
+from jaxllm.serve.record import HttpCall
 from jaxllm.serve.resources import STALL_SECONDS
 from jaxllm.serve.service import Service
 
+ID_HEADERS = ("x-request-id", "request-id")  # as OpenAI's clients and Anthropic's read it
 _PIECE_BYTES = 2**16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -52,7 +54,7 @@ class Exchange:
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         if not self.answering:
             self.answering = True
-            headers = [*headers, *((name, self.call.id.encode()) for name in (b"x-request-id", b"request-id"))]
+            headers = [*headers, *((name.encode(), self.call.id.encode()) for name in ID_HEADERS)]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def _write(self, data: bytes, last: bool) -> None:
@@ -83,7 +85,7 @@ class Post:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, exchange = Request(scope, receive), None
         try:
-            with self._service.call(self._path, http.headers) as call:
+            with self._service.call(self._path, http.headers, http_call(http)) as call:
                 call.check_open()
                 exchange = Exchange(call, self._service.model, await self._receive_body(call, http), send)
                 hang_up = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
@@ -93,6 +95,7 @@ class Post:
                         await self._handler(exchange)
                 finally:
                     hang_up.cancel()
+                    http_call(http).answering = exchange.answering
         except JaxllmError as error:
             forget_frames(error)
             with contextlib.suppress(OSError):
@@ -116,6 +119,13 @@ class Post:
         return bytes(body)
 
 
+def http_call(http: Request) -> HttpCall:
+    """The same one, whoever asks."""
+    if "jaxllm.call" not in http.scope:
+        http.scope["jaxllm.call"] = HttpCall(http.method, http.scope["scheme"])
+    return http.scope["jaxllm.call"]
+
+
 async def error_response(http: Request, error: Exception) -> Response:
     headers = getattr(error, "headers", None)
     if isinstance(error, JaxllmError):
@@ -125,7 +135,8 @@ async def error_response(http: Request, error: Exception) -> Response:
         hint = "POST to /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages, or GET /v1/models"
         status, error = error.status_code, InvalidArgument(f"{error.detail}; {hint}", code="no_such_route")
     shape = anthropic_error if speaks_anthropic(http) else openai_error
-    return Response(json.dumps(shape(error, status)), status, headers or _ERROR_HEADERS.get(status), "application/json")
+    headers = {**(headers or _ERROR_HEADERS.get(status, {})), **dict.fromkeys(ID_HEADERS, http_call(http).id)}
+    return Response(json.dumps(shape(error, status)), status, headers, "application/json")
 
 
 def speaks_anthropic(http: Request) -> bool:

@@ -18,10 +18,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from jaxllm.base.errors import JaxllmError
+from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.serve.connections import Connections
 from jaxllm.serve.dialects.dialect import check_model
-from jaxllm.serve.http_exchange import Post, error_response, speaks_anthropic
+from jaxllm.serve.http_exchange import ID_HEADERS, Post, error_response, http_call, speaks_anthropic
 from jaxllm.serve.http_methods import HANDLERS
 from jaxllm.serve.options import ServerOptions
 from jaxllm.serve.origins import Origins
@@ -31,7 +31,8 @@ from jaxllm.serve.service import Service
 
 def _application(service: Service, connections: Connections) -> Starlette:
     async def models(http: Request) -> Response:
-        with service.call("/v1/models", http.headers):
+        with service.call("/v1/models", http.headers, http_call(http)) as call:
+            headers = dict.fromkeys(ID_HEADERS, call.id)
             model = {"id": service.model, "object": "model", "created": int(service.started), "owned_by": "jaxllm"}
             if runtime := service.status().get("runtime"):
                 model["max_model_len"] = runtime["max_context"]
@@ -41,12 +42,22 @@ def _application(service: Service, connections: Connections) -> Starlette:
                 model |= {"type": "model", "display_name": service.model, "created_at": started, "lifecycle": "active"}
                 listing |= {"has_more": False, "first_id": service.model, "last_id": service.model}
             if not (name := http.path_params.get("name")):
-                return JSONResponse(listing)
+                return JSONResponse(listing, headers=headers)
             check_model(name, service.model)
-            return JSONResponse(model)
+            return JSONResponse(model, headers=headers)
 
     async def health(http: Request) -> Response:
         return JSONResponse({"status": service.state}, 200 if service.state == "serving" else 503)
+
+    async def live(http: Request) -> Response:
+        return JSONResponse({"status": service.state if service.live else "stopped"}, 200 if service.live else 503)
+
+    async def ready(http: Request) -> Response:
+        return JSONResponse({"status": service.state if service.live else "stopped"}, 200 if service.ready else 503)
+
+    async def no_route(http: Request, error: Exception) -> Response:
+        service.turn_away(http.headers, http_call(http), InvalidArgument)
+        return await error_response(http, error)
 
     async def status(http: Request) -> Response:
         service.authenticate(http.headers)  # the page asks every second, so this is neither logged nor counted
@@ -61,11 +72,13 @@ def _application(service: Service, connections: Connections) -> Starlette:
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", models),
         Route("/health", health),
+        Route("/livez", live),
+        Route("/readyz", ready),
         Route("/status", status),
         Route("/metrics", metrics),
         *page_routes(),
     ]
-    return Starlette(routes=routes, exception_handlers={JaxllmError: error_response, HTTPException: error_response})
+    return Starlette(routes=routes, exception_handlers={JaxllmError: error_response, HTTPException: no_route})
 
 
 class _Uvicorn(uvicorn.Server):
@@ -83,7 +96,7 @@ class HttpServer:
         connections = Connections(listener, options.max_connections)
         on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         config = uvicorn.Config(
-            Origins(_application(service, connections), options.cors_origin, on_loopback),
+            Origins(_application(service, connections), service, options.cors_origin, on_loopback),
             http="h11",  # which limits the size of the headers
             proxy_headers=False,  # or a header could change which connection a request seems to come from
             lifespan="off",

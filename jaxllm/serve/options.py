@@ -21,6 +21,13 @@ def _origins(name: str, value: Any) -> tuple[str, ...]:
     return tuple(origins)
 
 
+def _collector(name: str, value: Any) -> str:
+    """The URL may hold a password, so the message leaves it out."""
+    if not isinstance(value, str) or not re.fullmatch(r"https?://[^\s/?#]+(/[^\s?#]*)?", value):
+        raise InvalidArgument(f"{name} must be a URL such as http://localhost:4318")
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.", printable)
@@ -37,6 +44,9 @@ class ServerOptions:
     max_connections: int = option(4096, "Most connections on each port, if `ulimit -n` allows.", integer(32), int)
     max_message_mib: int = option(256, "The largest gRPC request. Only arrays need over 8.", integer(1, 256), int)
     grace_period: float = option(30.0, "Seconds that requests get to finish after SIGTERM.", seconds, float)
+    otlp_endpoint: str | None = option(
+        None, "An OpenTelemetry collector to send traces to. By default, $OTEL_EXPORTER_OTLP_ENDPOINT.", _collector
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)

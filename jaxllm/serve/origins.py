@@ -13,21 +13,22 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from jaxllm.api.rpc.outcomes import Forbidden
-from jaxllm.serve.http_exchange import error_response
+from jaxllm.serve.http_exchange import ID_HEADERS, error_response, http_call
+from jaxllm.serve.service import Service
 
 
 class Origins:
     """Lets in the named origins, the server's own page, and callers that are not web pages."""
 
-    def __init__(self, app: ASGIApp, allowed: Sequence[str], on_loopback: bool) -> None:
-        self._app, self._allowed, self._on_loopback = app, allowed, on_loopback
+    def __init__(self, app: ASGIApp, service: Service, allowed: Sequence[str], on_loopback: bool) -> None:
+        self._app, self._service, self._allowed, self._on_loopback = app, service, allowed, on_loopback
         self._cors = CORSMiddleware(
             app,
             allow_origins=allowed,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
             allow_private_network=True,
-            expose_headers=("x-request-id", "request-id", "retry-after"),
+            expose_headers=(*ID_HEADERS, "retry-after"),
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,6 +38,7 @@ class Origins:
             app = self._cors
         elif origin and not self._is_own(origin, http.headers.get("host", "")):
             problem = f"pages of {reprlib.repr(origin)} may not call this server; start it with --cors-origin for them"
+            self._service.turn_away(http.headers, http_call(http), Forbidden)
             app = await error_response(http, Forbidden(problem))
         await app(scope, receive, send)
 

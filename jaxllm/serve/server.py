@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 _FLUSH_SECONDS = 1.0  # for last replies to reach their callers
 _CLOSE_SECONDS = 5.0  # for the engine's step in flight
+_EXPORT_SECONDS = 5.0  # for the last spans to reach their collector
 _HEALTH_SECONDS = 0.5  # a leader's health changes with its workers
 _ANY = asyncio.FIRST_COMPLETED
 _SHUTTING_DOWN = "the server is shutting down"
@@ -83,7 +84,7 @@ async def _serve(
             await grpc.report(serving=True)
             log.info("ready: %s", addresses)
             while not (await asyncio.wait([stopped, signalled], timeout=_HEALTH_SECONDS, return_when=_ANY))[0]:
-                await grpc.report(serving=service.state == "serving")
+                await grpc.report(serving=service.ready)
             reason = str(stopped.result()) if stopped.done() else _SHUTTING_DOWN
             service.refuse(reason)
             await grpc.report(serving=False)
@@ -91,6 +92,7 @@ async def _serve(
                 log.info("draining for up to %g s", options.grace_period)
                 await _first(asyncio.create_task(service.idle(options.grace_period)), stopped, urgent)
             service.fail(str(stopped.result()) if stopped.done() else reason)
+            await grpc.report(serving=False)  # the engine may have stopped meanwhile
             await service.idle(_FLUSH_SECONDS)
             if stopped.done():
                 raise stopped.result()
@@ -98,6 +100,8 @@ async def _serve(
             await asyncio.wait([work], timeout=_CLOSE_SECONDS)
     finally:
         await asyncio.gather(*(server.stop(_FLUSH_SECONDS) for server in (grpc, http) if server))
+        if service.spans:
+            await asyncio.wait([_in_thread(service.spans.close)], timeout=_EXPORT_SECONDS)
     log.info("stopped")
     return 130 if signalled.result() == signal.SIGINT else 0, work.done()
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -10,19 +9,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from jaxllm.api.rpc.outcomes import REQUEST_ID_KEY, CallerLeft, Unauthenticated
+from jaxllm.api.rpc.outcomes import CallerLeft, Unauthenticated
 from jaxllm.base.errors import JaxllmError, Overloaded, Unavailable
 from jaxllm.base.version import VERSION
 from jaxllm.engine.engine import Engine
 from jaxllm.serve.call import Call, Waker
 from jaxllm.serve.metrics import Metrics
 from jaxllm.serve.options import ServerOptions
+from jaxllm.serve.record import HttpCall, Record
 from jaxllm.serve.resources import Resources
+from jaxllm.serve.tracing import start_tracing
 
 log = logging.getLogger(__name__)
 
 MAX_OTHER_CALLS = 8192  # in progress, beside those that the queue has room for
-_LOGGED_ID_CHARS = 200
 
 Workers = Callable[[], list[dict[str, Any]]]  # the fields of a Worker message for each; it must not block
 
@@ -38,6 +38,7 @@ class Service:
         self.engine: Engine | None = None
         self.started = time.time()
         self.metrics = Metrics(self.status)
+        self.spans = start_tracing(options.otlp_endpoint, self.model)
         self._api_key = options.api_key
         self._resources = Resources(options.queue_timeout)
         self._max_calls = options.max_queue + MAX_OTHER_CALLS
@@ -52,6 +53,16 @@ class Service:
             return "draining" if self._refusal else "loading"
         return "unavailable" if self.engine.refusal else "serving"
 
+    @property
+    def ready(self) -> bool:
+        """Whether requests are taken."""
+        return self.live and self.state == "serving"
+
+    @property
+    def live(self) -> bool:
+        """False only when nothing but a restart would help."""
+        return not (self.engine and self.engine.stopped.done())
+
     def status(self) -> dict[str, Any]:
         """The fields of StatusResponse. The metrics read them too."""
         status: dict[str, Any] = {"state": self.state, "model": self.model, "version": VERSION}
@@ -64,29 +75,40 @@ class Service:
         return status
 
     @contextmanager
-    def call(self, method: str, headers: Mapping[str, str]) -> Iterator[Call]:
+    def call(self, method: str, headers: Mapping[str, str], http: HttpCall | None = None) -> Iterator[Call]:
         """Handle one request in this block. It raises only JaxllmError, and leaving it cancels what still runs."""
         refusal = self._refusal or (None if self.engine else "the server is loading its model; try again soon")
         call = Call(self.engine if self.engine and not refusal else Unavailable(refusal), self._waker, self._resources)
-        began, outcome = time.monotonic(), CallerLeft.code
+        call.id = http.id if http else call.id
+        began = time.monotonic()
+        failure: type[JaxllmError] | None = CallerLeft
         self._calls.add(call)
         try:
             self.authenticate(headers)
             if len(self._calls) > self._max_calls:
                 raise Overloaded(f"{self._max_calls} calls are in progress, which is the limit; try again later")
             yield call
-            outcome = "ok"
+            failure = None
         except JaxllmError as error:
-            outcome = type(error).code  # the class's, so that the labels of the metrics stay few and fixed
+            failure = type(error)
             raise
         except Exception as error:
-            log.exception("request %s met a bug", call.id)
-            outcome = JaxllmError.code
+            log.exception("request %s met a bug", call.id, extra={"fields": {"request_id": call.id}})
+            failure = JaxllmError
             raise JaxllmError(f"internal error; look for request {call.id} in the server's log") from error
         finally:
             self._calls.discard(call)
-            call.close()
-            self._record(call, method, outcome, time.monotonic() - began, headers.get(REQUEST_ID_KEY))
+            record = Record(call.id, method, headers, http, failure, began, time.monotonic() - began, call.finished)
+            try:
+                self.metrics.record(method, record.outcome, record.seconds, call.finished)
+                record.log(self.spans.add(record, call) if self.spans else {})
+            finally:
+                call.close()
+
+    def turn_away(self, headers: Mapping[str, str], http: HttpCall, failure: type[JaxllmError]) -> None:
+        """Log a request that reaches no route."""
+        record = Record(http.id, "other", headers, http, failure, time.monotonic())
+        record.log(self.spans.add(record, None) if self.spans else {})
 
     def refuse(self, reason: str) -> None:
         """Take no more requests."""
@@ -112,16 +134,3 @@ class Service:
         if not any(hmac.compare_digest(ascii(key.strip()), ascii(self._api_key)) for key in keys):
             problem = "is wrong" if scheme or any(keys) else "is missing"
             raise Unauthenticated(f"the API key {problem}; pass api_key, or send 'Authorization: Bearer KEY'")
-
-    def _record(self, call: Call, method: str, outcome: str, seconds: float, caller_id: str | None) -> None:
-        """Error messages stay out of the log, since they quote the request."""
-        self.metrics.record(method, outcome, seconds, call.finished)
-        line = f"request={call.id} method={method} outcome={outcome} seconds={seconds:.3f}"
-        if call.finished:
-            usages, timings = zip(*call.finished, strict=True)
-            line += f" first_token={min(timing.first_token for timing in timings):.3f}"
-            for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
-                line += f" {name}={sum(getattr(usage, name) for usage in usages)}"
-        if caller_id:
-            line += f" caller_request={json.dumps(caller_id[:_LOGGED_ID_CHARS])}"
-        log.info("%s", line)

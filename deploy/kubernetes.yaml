@@ -14,6 +14,7 @@ data:
     cluster-host: 0.0.0.0
     cluster-port: 7000
     replicas: auto
+    recovery-timeout: 10 # after which a leader whose workers have gone to the other is no longer ready
     grace-period: 30
     log-format: json
   worker.yaml: |

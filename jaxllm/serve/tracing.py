@@ -15,8 +15,17 @@ _SWITCHES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"
 
 
 def start_tracing(endpoint: str | None, model: str) -> "Spans | None":
-    if not (cause := _asked_by(endpoint)):
+    """A host's variables may be meant for other programs, so only the flag makes it an error to have no traces."""
+    try:
+        return _start(endpoint, cause, model) if (cause := _asked_by(endpoint)) else None
+    except InvalidArgument as error:
+        if endpoint:
+            raise
+        log.warning("there will be no traces: %s", error)
         return None
+
+
+def _start(endpoint: str | None, cause: str, model: str) -> "Spans":
     protocol = _variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or _variable("OTEL_EXPORTER_OTLP_PROTOCOL")
     if protocol not in ("", "http/protobuf", "grpc"):
         raise InvalidArgument(f"OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc, got {protocol!r}")

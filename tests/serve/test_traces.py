@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -174,19 +173,19 @@ def test_the_standard_variables_export_by_grpc(monkeypatch):
     assert attributes(exports[0].resource_spans[0].resource)["service.name"] == "mine"
 
 
-def test_without_the_extra(monkeypatch):
+def test_without_the_extra(monkeypatch, caplog):
     monkeypatch.delitem(sys.modules, "jaxllm.serve.spans")
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     assert start_tracing(None, "tiny") is None
     with pytest.raises(InvalidArgument, match=r"--otlp-endpoint asks for traces.*jaxllm\[otel\]"):
         start_tracing("http://collector.example", "tiny")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://collector.example")
-    with pytest.raises(InvalidArgument, match=re.escape("OTEL_EXPORTER_OTLP_ENDPOINT asks for traces")):
-        start_tracing(None, "tiny")
+    assert start_tracing(None, "tiny") is None and "OTEL_EXPORTER_OTLP_ENDPOINT asks for traces" in caplog.text
+    caplog.clear()
     for name, value in (("OTEL_SDK_DISABLED", "True"), ("OTEL_TRACES_EXPORTER", "none")):
         with monkeypatch.context() as changed:
             changed.setenv(name, value)
-            assert start_tracing(None, "tiny") is None
+            assert start_tracing(None, "tiny") is None and not caplog.text
 
 
 def test_nothing_is_imported_while_it_is_off():

@@ -44,6 +44,7 @@ _PEER_SECONDS = 30  # JAX's patience. Ours is shorter, for two workers that both
 _HEAD_START_SECONDS = (
     2.0  # that waiting requests have the cores for, before programs that nobody needs yet are compiled
 )
+_MAPPED_SECONDS = 10.0  # from its first step, by when the last mesh has given its memory back
 _REHEARSAL_NICENESS = 10
 _SLICE_SETS = 4  # a running mesh's, those of two rehearsals, and a next one's
 
@@ -78,6 +79,12 @@ def run(
 ) -> None:
     """Return when the mesh has ended. The process is then of no more use: JAX cannot join another."""
     call_leader = partial(connect, leader, worker.cluster_token or "")
+    once_serving: list[threading.Timer] = []
+
+    def stepped(seconds: float) -> None:
+        timed(seconds)
+        if once_serving:
+            once_serving.pop().start()
 
     def load(channel: Channel) -> Runner:
         with socket.socket() as probe:  # holds the port until it is needed
@@ -101,9 +108,11 @@ def run(
                 all_hosts().together(runner.compile_all)
             if build.purpose == "rehearse" and lent.slices:  # it is killed once it says that it is ready
                 lent.slices.wait()
+            if lent.slices and hardware.platform == "cpu":
+                once_serving.append(threading.Timer(_MAPPED_SECONDS, runner.take_weights_in))
             return runner
 
-    follow(call_leader, ticket, load, timed)
+    follow(call_leader, ticket, load, stepped)
 
 
 def _compile_the_rest(runner: DeviceRunner, channel: Channel) -> None:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal
 
@@ -70,17 +70,20 @@ class Formation:
     def __str__(self) -> str:
         return f"mesh {self.assignment.options.mesh}"
 
-    def leaves_room_for(self, assignment: Assignment) -> bool:
-        """Whether the workers that the two have in common can load that one while this one serves."""
-        held = {seat.member: seat for seat in self.assignment.seats}
-        return all(self._both_fit(held[seat.member], seat) for seat in assignment.seats if seat.member in held)
+    def seats_and_pids(self) -> Iterator[tuple[Seat, int]]:
+        return zip(self.assignment.seats, self.runner.pids, strict=True)
 
-    def _both_fit(self, old: Seat, new: Seat) -> bool:
+    def leaves_room_for(self, assignment: Assignment, serving: bool = False) -> bool:
+        """Whether the workers that the two have in common can load that one, or serve it, while this one serves."""
+        held = {seat.member: seat for seat in self.assignment.seats}
+        return all(self._both_fit(held[s.member], s, serving) for s in assignment.seats if s.member in held)
+
+    def _both_fit(self, old: Seat, new: Seat, serving: bool) -> bool:
         """Slices that are mapped from the disk need no memory until they serve, and nor does a native KV pool."""
         hardware, tokens = old.member.hardware, self.runner.limits.kv_tokens
         needed = old.weights + old.kv_per_token * tokens
-        needed += new.weights * (old.weights + new.weights > hardware.disk)
-        needed += new.kv_per_token * tokens * (self.runner.description.kernels != "native")
+        needed += new.weights * (serving or old.weights + new.weights > hardware.disk)
+        needed += new.kv_per_token * tokens * (serving or self.runner.description.kernels != "native")
         return hardware.platform == "cpu" and needed <= sum(hardware.memories)  # one process takes a whole accelerator
 
     def _announce(self) -> None:

@@ -52,7 +52,7 @@ class Rehearsals:
             self._remember(mesh.assignment)
             due = next((each for each in self._due(mesh) if all(m.leaves_room_for(each) for m in meshes)), None)
             replica.rehearsed = due is None
-            idle = not any(other.engine and other.engine.busy for other in replicas)
+            idle = not any(engine.busy for other in replicas for engine in other.engines)
             if due and (idle or time.monotonic() - replica.formed_at > BUSY_SECONDS):
                 self._current = self._form(due)
                 return

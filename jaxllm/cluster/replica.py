@@ -1,4 +1,4 @@
-"""One of a leader's replicas: an engine that outlives its meshes, and the record of those."""
+"""One of a leader's replicas: its workers, its meshes and its engines, and the record of its losses."""
 
 import time
 from collections import Counter
@@ -8,6 +8,7 @@ from typing import Any
 from jaxllm.cluster.forming import Formation
 from jaxllm.cluster.members import Member
 from jaxllm.engine.engine import Engine
+from jaxllm.engine.router import total_load
 
 ATTEMPTS = 3  # at a mesh of the same workers, before requests may be failed
 _MAX_RETRY_SECONDS = _MAX_RESPITE_SECONDS = 30
@@ -17,7 +18,7 @@ _MAX_RETRY_SECONDS = _MAX_RESPITE_SECONDS = 30
 class Replica:
     number: int
     group: list[Member] = field(default_factory=list)  # the workers that it should have
-    engine: Engine | None = None
+    engines: list[Engine] = field(default_factory=list)  # the last is its mesh's; another serves a mesh that leaves
     serving: Formation | None = None
     forming: Formation | None = None
     proven: list[Member] = field(default_factory=list)  # of its last mesh, and so known to reach each other
@@ -45,7 +46,8 @@ class Replica:
         self.failures[frozenset(formation.members)] += 1
         self.last_failure = reason
 
-    def formed(self, formation: Formation) -> None:
+    def formed(self, formation: Formation, engine: Engine) -> None:
+        self.engines = [*(other for other in self.engines if other is not engine), engine]
         self.serving, self.proven, self.formed_at = formation, formation.members, time.monotonic()
         self.respite_until = self.formed_at + min(self.formed_at - formation.began, _MAX_RESPITE_SECONDS)
         self.failures.clear()
@@ -68,6 +70,6 @@ class Replica:
             "last_pause_seconds": self.last_pause_seconds,
             "rehearsed": self.rehearsed and bool(serving),
         }
-        return status | (
-            {"load": asdict(self.engine.load()), "moved_requests": self.engine.moved} if self.engine else {}
-        )
+        if engines := self.engines:
+            status["load"] = asdict(total_load(engines, engines[-1:] if serving else []))
+        return status | {"moved_requests": sum(engine.moved for engine in engines)}

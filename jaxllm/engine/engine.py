@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable, as_jaxllm_error
 from jaxllm.engine.batch import MicroBatch
 from jaxllm.engine.drafts.speculator import Plan, Speculator
+from jaxllm.engine.handover import Handover, Others
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.scheduler import Scheduler
@@ -52,14 +53,6 @@ class Load:
     generated_tokens: int
 
 
-class Others(Protocol):
-    """The other engines of one model."""
-
-    def any_serves(self) -> bool: ...
-
-    def take_over(self, requests: Sequence[Request]) -> None: ...
-
-
 class Engine:
     """Call `start` to run it on a thread of its own, or drive it with `turn`."""
 
@@ -76,12 +69,14 @@ class Engine:
         self.intake = intake
         self.stopped: Future[JaxllmError] = Future()  # resolves to the error that requests get from then on
         self.lost = False  # the runner is gone, and none has replaced it yet
-        self.others: Others | None = None  # that go on with its requests then
+        self.others: Others | None = None  # that go on with its requests then, or when it retires
         self.moved = 0  # requests that it has passed to them
+        self._retiring = False
         self._speculate = speculate
         self._scheduler = Scheduler(runner.limits, prefix_cache, self._speculator(runner))
         self._max_queue, self._queue_timeout = max_queue, queue_timeout
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._handover = Handover(self._scheduler, prefix_cache, partial(self._inbox.put, lambda: None))
         self._in_flight: deque[MicroBatch] = deque()
         self._paused_for: deque[tuple[Callable[[], object], Future]] = deque()
         self._next_sweep = 0.0
@@ -158,9 +153,13 @@ class Engine:
 
         def replace() -> None:
             self._start_over(runner)
-            self.runner, self.lost = runner, False
+            self.runner, self.lost, self._retiring = runner, False, False
 
         self._inbox.put(replace)
+
+    def retire(self) -> None:
+        """Pass the requests to the other engines with no pause, until it has a new runner. Sessions end."""
+        self._inbox.put(partial(setattr, self, "_retiring", True))
 
     def refuse(self, error: JaxllmError | None) -> None:
         """Fail every request, and each new one until this is called with None."""
@@ -210,7 +209,7 @@ class Engine:
                 future.set_result(action())
             except Exception as error:
                 future.set_exception(error)
-        if self.lost and self.others and self.others.any_serves():
+        if (self.lost or self._retiring) and self.others and self.others.any_serves():
             self._hand_over(self.others)
         try:
             return not self.lost and self._step()
@@ -278,11 +277,12 @@ class Engine:
     def _hand_over(self, others: Others) -> None:
         for pinned in list(self._scheduler.sessions):
             self._unpin(pinned, Aborted(_SESSION_LOST))
-        if requests := self._scheduler.give_up():
-            with self._lock:
-                self._live.difference_update(requests)
-            self.moved += len(requests)
-            others.take_over(requests)
+        requests, forerunners = self._handover.due()
+        with self._lock:
+            self._live.difference_update(requests)
+        self.moved += len(requests)
+        if requests or forerunners:
+            others.take_over([*requests, *forerunners])
 
     def _speculator(self, runner: Runner) -> Speculator | None:
         return Speculator(runner, self._decide) if self._speculate else None

@@ -49,6 +49,7 @@ class Generation(Request):
         self.tokens = prompt  # until its first token, it shares this list with the other choices
         self.cacheable = True  # whether its pages may enter the prefix cache
         self.cached_tokens = 0  # that came from there
+        self.counted = True  # among the engine's prompts
         self.remembered = 0  # how many of its pages have been offered to it
         self._page_keys: list[bytes] = []
         self.sampling = sampling
@@ -122,6 +123,13 @@ class Generation(Request):
         if (long := 0 < short_length < len(self.tokens)) != self.long:
             self.long, self._page_keys = long, []
         self._rope_length = self.max_length if long or not short_length else short_length
+
+    def forerunner(self) -> "Generation":
+        """A request that only puts this one's tokens so far into an engine's prefix cache."""
+        sampling = Sampling(max_tokens=0, cache_salt=self.sampling.cache_salt, priority=self.priority)
+        ahead = Generation(self.kind, self.tokens.copy(), sampling, len(self.tokens), ())
+        ahead.counted = False
+        return ahead
 
     def page_keys(self, count: int) -> list[bytes]:
         """What the prefix cache calls its first `count` pages."""

@@ -47,6 +47,7 @@ class Request(abc.ABC):
         self.blocked_since: float | None = None  # while it needs pages that sessions hold
         self.caller: object = None  # the same for requests that were submitted together
         self.resting = False  # it waits for something outside the engine, and gets no step until the next sweep
+        self.leaving = False  # for another engine, once its steps are collected
         self.done = False
         self.cancelled = False  # any thread may set it
         self.crashes, self.crashed_before = 0, 0  # that it was in flight for, and the position that it was to reach

@@ -1,7 +1,7 @@
 """Several engines of one model behind the calls of one. Each has its own mesh, queue and prefix cache.
 
 A request goes where most of its prompt is cached, unless that engine is much busier than another. An engine that has
-lost its mesh passes its requests back, and they go on elsewhere from their tokens.
+lost its mesh, or retires, passes its requests back, and they go on elsewhere from their tokens.
 """
 
 import queue
@@ -34,7 +34,7 @@ class Router:
         self.refusal: JaxllmError | None = None
         self._max_queue = max_queue
         self._lock = threading.RLock()
-        self._engines: dict[Engine, bool] = {}  # whether each has a mesh. It is replaced, never changed
+        self._engines: dict[Engine, bool] = {}  # whether each takes requests. It is replaced, never changed
         self._homes: WeakKeyDictionary[Pinned, Engine] = WeakKeyDictionary()  # of sessions
         self._closing = False
 
@@ -44,7 +44,7 @@ class Router:
         return self._candidates()[0].runner
 
     def offer(self, engine: Engine, serving: bool) -> None:
-        """Say whether an engine has a mesh. The first time, it must have one."""
+        """Say whether an engine takes requests."""
         with self._lock:
             new, self._engines = engine not in self._engines, self._engines | {engine: serving}
             if new:
@@ -79,7 +79,7 @@ class Router:
         return bool(self._serving())
 
     def take_over(self, requests: Sequence[Request]) -> None:
-        """From an engine that has lost its mesh."""
+        """From an engine that has lost its mesh, or retires."""
         with self._lock:
             for engine, own in self._route(requests).items():
                 engine.adopt(own)
@@ -92,15 +92,7 @@ class Router:
                 engine.refuse(error)
 
     def load(self) -> Load:
-        """The engines' sum. One without a mesh has no KV cache."""
-        serving = self._candidates()
-        loads = [
-            engine.load()
-            if engine in serving
-            else replace(engine.load(), kv_tokens=0, kv_tokens_used=0, kv_tokens_cached=0)
-            for engine in self._engines
-        ]
-        return Load(*map(sum, zip(*map(astuple, loads), strict=True)))
+        return total_load(list(self._engines), self._candidates())
 
     def close(self, error: JaxllmError | None = None) -> None:
         with self._lock:
@@ -137,6 +129,13 @@ class Router:
 
 
 Served = Engine | Router  # what a server takes its requests to
+
+
+def total_load(engines: Sequence[Engine], serving: Sequence[Engine]) -> Load:
+    """Only those that serve have a KV cache."""
+    no_cache = {"kv_tokens": 0, "kv_tokens_used": 0, "kv_tokens_cached": 0}
+    loads = (replace(engine.load(), **{} if engine in serving else no_cache) for engine in engines)
+    return Load(*map(sum, zip(*map(astuple, loads), strict=True)))
 
 
 def _cached_pages(request: Generation, engines: list[Engine]) -> dict[Engine, int]:

@@ -58,13 +58,12 @@ class Scheduler:
         else:
             self.waiting.add(request)
 
-    def give_up(self) -> list[Request]:
-        """Take out every request, after `restart`, in the order in which `add` should get them."""
-        requests = self.requests()
+    def give_up(self, requests: list[Request]) -> list[Request]:
+        """Take out requests that have no step in flight. Returns them in the order in which `add` should get them."""
         for request in requests:
             self.remove(request)
             self.suspects.alone.discard(request)
-            request.last_step = -1
+            request.scheduled, request.last_step, request.leaving = 0, -1, False
         return [r for r in reversed(requests) if r.started] + [r for r in requests if not r.started]
 
     def remove(self, request: Request) -> None:
@@ -235,7 +234,7 @@ class Scheduler:
         """
         runs_ahead = request.last_step == self._turn - self.limits.stages
         try:
-            return 0 if request.resting else request.schedulable(runs_ahead) - request.scheduled
+            return 0 if request.resting or request.leaving else request.schedulable(runs_ahead) - request.scheduled
         except Exception as error:
             self.failed[request] = error
             return 0
@@ -292,6 +291,7 @@ class Scheduler:
     def _requeue(self, request: Request) -> None:
         """Its pages are gone, so it starts again from its tokens, ahead of the others that wait."""
         request.pages, request.scheduled, request.steps_in_flight = PageTables(), 0, 0
+        request.leaving = False
         self.waiting.add_first(request)
 
     def _admit(self) -> list[Request]:
@@ -325,7 +325,7 @@ class Scheduler:
             request.pinned.pages = pages
         if isinstance(request, Generation):
             request.remembered = shared
-            if request.started is None:
+            if request.started is None and request.counted:
                 request.cached_tokens = request.scheduled
                 self.prompt_tokens += len(request.tokens)
                 self.cached_tokens += request.scheduled

@@ -31,6 +31,7 @@ from jaxllm.runner.program import (
     trace_head,
     trace_step,
 )
+from jaxllm.weights.load import in_own_memory
 from jaxllm.weights.params import Params
 
 log = logging.getLogger(__name__)
@@ -84,6 +85,13 @@ class DeviceRunner:
             for bucket in shapes:
                 self._compile(bucket)
                 advance(1)
+
+    def take_weights_in(self) -> None:
+        """Replace mapped weights by copies, one at a time. Another thread may call it while steps run."""
+        for path in list(self.params):
+            self.params[path] = jax.tree.map(in_own_memory, self.params[path])
+        if self._draft:
+            self._draft.runner.take_weights_in()
 
     def submit(self, step: Step) -> None:
         with self.network.links.naming_losses():

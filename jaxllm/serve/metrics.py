@@ -41,7 +41,7 @@ _REPLICA = {
     "recoveries": (CounterMetricFamily, "recoveries", "Those that followed the loss of the one before."),
     "paused_seconds": (CounterMetricFamily, "paused_seconds", "Time without a mesh, after a loss."),
     "last_pause_seconds": (GaugeMetricFamily, "last_pause_seconds", "From the last loss to the mesh that followed."),
-    "moved_requests": (CounterMetricFamily, "moved_requests", "Requests that went on at another replica."),
+    "moved_requests": (CounterMetricFamily, "moved_requests", "Requests that it passed on to another mesh's engine."),
     "rehearsed": (GaugeMetricFamily, "rehearsed", "1 once the meshes that would follow a loss are prepared."),
     "serving": (GaugeMetricFamily, "serving", "1 while it has a mesh."),
     "generated_tokens": (CounterMetricFamily, "generated_tokens", "Tokens that it has generated."),

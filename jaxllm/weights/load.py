@@ -120,6 +120,18 @@ def _local_devices(mesh: Mesh) -> Iterator[tuple[int, int, jax.Device]]:
             yield stage, rank, device
 
 
+def in_own_memory(array: jax.Array) -> jax.Array:
+    """A copy of a CPU's array that was mapped from a file. Huge pages decode faster, and the system cannot evict them."""
+    shards = []
+    for shard in array.addressable_shards:
+        copy, values = _blank(shard.data.shape, array.dtype), np.asarray(shard.data)
+        for slot, held in enumerate(values):
+            if held.view(np.uint8).any():  # an empty one stays untouched
+                copy[slot] = held
+        shards.append(jax.device_put(copy, shard.device, may_alias=True))
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+
+
 def _listed(rows: slice | np.ndarray) -> slice | list[int]:
     """An array's repr leaves out its middle."""
     return rows if isinstance(rows, slice) else rows.tolist()

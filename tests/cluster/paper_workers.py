@@ -89,7 +89,7 @@ def serves_on(router, *replicas):
     def done():
         found = router.policy.replicas
         meshes = ["".join(member.name for member in each.serving.members) for each in found if each.serving]
-        return sorted(meshes) == sorted(replicas) and not any(each.forming for each in found)
+        return sorted(meshes) == sorted(replicas) and router.policy._fleet.at_rest
 
     until(done)
 

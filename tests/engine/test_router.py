@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -40,6 +41,10 @@ class Replicas:
 
         self.engines[index].runner.submit = self.engines[index].runner.collect = gone
         self.router.offer(self.engines[index], False)
+
+    def retire(self, index):
+        self.router.offer(self.engines[index], False)
+        self.engines[index].retire()
 
     def mend(self, index):
         self.engines[index].replace_runner(PaperRunner(self.engines[index].runner.limits))
@@ -112,7 +117,7 @@ def test_no_loss_or_move_changes_an_answer_or_leaves_a_page(seed):
         elif action < 0.1 and asked:
             replicas.router.cancel(draw.choice(asked)[0])
         elif action < 0.16:
-            (replicas.mend if index in down else replicas.lose)(index)
+            (replicas.mend if index in down else draw.choice([replicas.lose, replicas.retire]))(index)
             down ^= {index}
         else:
             replicas.engines[index].turn()
@@ -122,6 +127,29 @@ def test_no_loss_or_move_changes_an_answer_or_leaves_a_page(seed):
     for request, oracle in asked:
         assert tokens(request) == tokens(oracle)[: len(tokens(request)) if request.cancelled else None]
     assert replicas.router.load().kv_tokens_used == 0 and sum(engine.moved for engine in replicas.engines)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_streams_of_a_retiring_engine_go_on_there_until_another_has_their_tokens(stages):
+    limits = {"pages": 200, "max_context": 512, "max_step_tokens": 32, "stages": stages}
+    replicas, alone = Replicas(**limits), Replicas(1, **limits)
+    replicas.router.offer(replicas.engines[1], False)
+    asked = [[each.ask(prompt(seed, 300), max_tokens=200) for seed in range(4)] for each in (replicas, alone)]
+    while not all(request.got for request in asked[0]):
+        replicas.engines[0].turn()
+    replicas.router.offer(replicas.engines[1], True)
+    replicas.retire(0)
+    arrivals = [set() for _ in asked[0]]
+    for turn in range(100):  # computing one prompt takes 10, and all of them 40
+        counts = [len(request.got) for request in asked[0]]
+        for engine in replicas.engines:
+            engine.turn()
+        for request, count, turns in zip(asked[0], counts, arrivals, strict=True):
+            turns.update([turn] * (len(request.got) > count))
+    assert replicas.busy() == [0, 4] and replicas.router.load().prompt_tokens == 1200
+    assert max(later - earlier for turns in arrivals for earlier, later in pairwise(sorted(turns))) < 10
+    replicas.finish(), alone.finish()
+    assert [*map(tokens, asked[0])] == [*map(tokens, asked[1])]
 
 
 def test_a_request_that_is_cancelled_on_its_way_stays_cancelled():

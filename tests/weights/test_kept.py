@@ -64,9 +64,11 @@ CASES = [{"mesh": "2x2", "quantize": "int4"}, {"mesh": "1x1", "kernels": "xla"},
 
 
 def test_a_second_load_reads_no_weight_and_gives_the_same_scores(tiny_llama, tmp_path, monkeypatch):
-    def scores(options, lent):
+    def scores(options, lent, copied=False):
         opened = open_model(Options(tiny_llama, kv_cache_tokens=64, max_step_tokens=1, **options))
         engine = Engine(build_runner(opened, True, lent), opened.intake(None, 64))
+        if copied:
+            engine.runner.take_weights_in()
         engine.start()
         (chunks,) = run_all(engine, [engine.intake.generation([5, 6, 7], Sampling(max_tokens=8, logprobs=3, seed=1))])
         engine.close()
@@ -78,4 +80,4 @@ def test_a_second_load_reads_no_weight_and_gives_the_same_scores(tiny_llama, tmp
     assert [scores(options, lent) for options in CASES] == expected
     kept.wait()
     monkeypatch.delattr(SavedTensors, "read")
-    assert [scores(options, lent) for options in CASES] == expected
+    assert [scores(options, lent, copied=True) for options in CASES] == expected

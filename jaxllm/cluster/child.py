@@ -41,10 +41,7 @@ from jaxllm.weights.locate import source_in
 
 _JOIN_SECONDS = 15  # all the processes are up before it starts, so only a broken network takes this long
 _PEER_SECONDS = 30  # JAX's patience. Ours is shorter, for two workers that both reach the leader but not each other
-_HEAD_START_SECONDS = (
-    2.0  # that waiting requests have the cores for, before programs that nobody needs yet are compiled
-)
-_MAPPED_SECONDS = 10.0  # from its first step, by when the last mesh has given its memory back
+HEAD_START = 8  # heartbeats in which a new mesh has the cores to itself, to compute the requests that waited for it
 _REHEARSAL_NICENESS = 10
 _SLICE_SETS = 4  # a running mesh's, those of two rehearsals, and a next one's
 
@@ -79,7 +76,7 @@ def run(
 ) -> None:
     """Return when the mesh has ended. The process is then of no more use: JAX cannot join another."""
     call_leader = partial(connect, leader, worker.cluster_token or "")
-    once_serving: list[threading.Timer] = []
+    head_start, once_serving = HEAD_START * worker.heartbeat_interval, list[threading.Timer]()
 
     def stepped(seconds: float) -> None:
         timed(seconds)
@@ -103,13 +100,13 @@ def run(
             runner = build_runner(opened, True, lent)
             if build.purpose == "hurry" and hardware.platform == "cpu":
                 channel.send(Compiling(True))
-                threading.Timer(_HEAD_START_SECONDS, _compile_the_rest, (runner, channel)).start()
+                threading.Timer(head_start, _compile_the_rest, (runner, channel)).start()
             else:
                 all_hosts().together(runner.compile_all)
             if build.purpose == "rehearse" and lent.slices:  # it is killed once it says that it is ready
                 lent.slices.wait()
             if lent.slices and hardware.platform == "cpu":
-                once_serving.append(threading.Timer(_MAPPED_SECONDS, runner.take_weights_in))
+                once_serving.append(threading.Timer(head_start, runner.take_weights_in))
             return runner
 
     follow(call_leader, ticket, load, stepped)

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from jaxllm.base.errors import Unavailable
-from jaxllm.cluster.child import probe_hardware, run, warm_up
+from jaxllm.cluster.child import HEAD_START, probe_hardware, run, warm_up
 from jaxllm.cluster.launch import die_with_parent
 from jaxllm.cluster.messages import MISSED_HEARTBEATS, Hardware
 from jaxllm.cluster.options import WorkerOptions
@@ -29,7 +29,6 @@ log = logging.getLogger(__name__)
 
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _SMOOTHING = 0.1  # the weight of the newest step in the step time
-_RESERVE_SECONDS = 3.0  # after one is used, before the next is started: the first needs the cores
 
 
 class Children:
@@ -71,7 +70,7 @@ class Children:
                 self.running[ticket] = self._reserve or _Child(self._options, self._hardware)
                 self.running[ticket].begin(leader, ticket)
                 self._reserve, self._used_at = None, time.monotonic()
-        if not self._reserve and time.monotonic() - self._used_at > _RESERVE_SECONDS:
+        if not self._reserve and time.monotonic() - self._used_at > HEAD_START * self._options.heartbeat_interval:
             self._reserve = _Child(self._options, self._hardware)
 
     def close(self) -> None:

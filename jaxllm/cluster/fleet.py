@@ -79,15 +79,10 @@ class Fleet:
             self._retire(replica, "its workers are draining, or needed elsewhere")
         elif old and not any(other.group for other in self.replicas):
             self._stop(replica, "a worker that the model needs is draining")
-        if (
-            not wanted
-            or replica.forming
-            or now < replica.retry_at
-            or (old and old.assignment.seating == wanted.seating)
-        ):
+        if not wanted or (old and old.assignment.seating == wanted.seating):
             return
         busy = [other.forming for other in self.replicas] + list(self._leaving if old else ())
-        if any(_overlap(mesh, wanted.members) for mesh in busy):
+        if replica.forming or now < replica.retry_at or any(_overlap(mesh, wanted.members) for mesh in busy):
             return
         cramped = [other for other in self.replicas if other.serving and not other.serving.leaves_room_for(wanted)]
         if old and replica in cramped and set(old.members) <= set(wanted.members) and now < replica.respite_until:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 # In a larger replica, only the losses of the first and the last worker are rehearsed. Among like workers those two give
 # each one both of the places that it can come to have.
 MAX_EACH = 4
-BUSY_SECONDS = 10.0  # that a new mesh which is never idle is left alone
+BUSY = 10  # heartbeats for which a new mesh that is never idle is left alone
 _MAX_REMEMBERED = 16  # for each worker, roughly what its disk still holds
 
 
@@ -53,7 +53,8 @@ class Rehearsals:
             due = next((each for each in self._due(mesh) if all(m.leaves_room_for(each) for m in meshes)), None)
             replica.rehearsed = due is None
             idle = not any(engine.busy for other in replicas for engine in other.engines)
-            if due and (idle or time.monotonic() - replica.formed_at > BUSY_SECONDS):
+            age = (time.monotonic() - replica.formed_at) / mesh.members[0].offer.heartbeat_interval
+            if due and (idle or age > BUSY):
                 self._current = self._form(due)
                 return
 

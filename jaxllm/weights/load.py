@@ -121,7 +121,7 @@ def _local_devices(mesh: Mesh) -> Iterator[tuple[int, int, jax.Device]]:
 
 
 def in_own_memory(array: jax.Array) -> jax.Array:
-    """A copy of a CPU's array that was mapped from a file. Huge pages decode faster, and the system cannot evict them."""
+    """A copy of a CPU's array that was mapped from a file. Huge pages decode faster, and are not evicted."""
     shards = []
     for shard in array.addressable_shards:
         copy, values = _blank(shard.data.shape, array.dtype), np.asarray(shard.data)

@@ -140,14 +140,14 @@ def test_the_streams_of_a_retiring_engine_go_on_there_until_another_has_their_to
     replicas.router.offer(replicas.engines[1], True)
     replicas.retire(0)
     arrivals = [set() for _ in asked[0]]
-    for turn in range(100):  # computing one prompt takes 10, and all of them 40
+    for turn in range(150):  # computing one prompt takes at least 10
         counts = [len(request.got) for request in asked[0]]
         for engine in replicas.engines:
             engine.turn()
         for request, count, turns in zip(asked[0], counts, arrivals, strict=True):
             turns.update([turn] * (len(request.got) > count))
     assert replicas.busy() == [0, 4] and replicas.router.load().prompt_tokens == 1200
-    assert max(later - earlier for turns in arrivals for earlier, later in pairwise(sorted(turns))) < 10
+    assert max(later - earlier for turns in arrivals for earlier, later in pairwise(sorted(turns))) <= 6
     replicas.finish(), alone.finish()
     assert [*map(tokens, asked[0])] == [*map(tokens, asked[1])]
 

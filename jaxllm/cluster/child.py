@@ -61,13 +61,18 @@ def probe_hardware(worker: WorkerOptions) -> Hardware:
     return Hardware(platform, tuple(memories), pace.read, pace.multiply, disk)
 
 
-def warm_up() -> None:
-    """What a runner can do before it knows its mesh. JAX's devices must wait until it has joined that."""
+def preload() -> None:
+    """What a worker does once, for all the children that it forks. None of it starts a thread."""
     for module in ("huggingface_hub.file_download", "huggingface_hub.hf_api", "jaxllm.mesh.gloo"):
         importlib.import_module(module)
+    _code()
+
+
+def warm_up() -> None:
+    """What a runner can do before it knows its mesh. JAX's devices must wait until it has joined that."""
+    preload()
     with contextlib.suppress(library.NotBuilt, InvalidArgument):  # loading will say so
         library.chosen_path()
-    _code()
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from jaxllm.base.errors import Unavailable
-from jaxllm.cluster.child import HEAD_START, probe_hardware, run, warm_up
+from jaxllm.cluster.child import HEAD_START, preload, probe_hardware, run, warm_up
 from jaxllm.cluster.launch import die_with_parent
 from jaxllm.cluster.messages import MISSED_HEARTBEATS, Hardware
 from jaxllm.cluster.options import WorkerOptions
@@ -39,6 +39,7 @@ class Children:
         self.ended: tuple[str, ...] = ()  # tickets that are still wanted, but whose child is gone
         self._options, self._hardware = options, hardware
         self._dying: list[_Child] = []
+        preload()
         self._reserve: _Child | None = _Child(options, hardware)
         self._used_at = 0.0
 

@@ -19,7 +19,7 @@ import jax
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import cache_folder, host_memory
 from jaxllm.base.options import Options
-from jaxllm.cluster.files import open_pinned, open_shared
+from jaxllm.cluster.files import identify, open_pinned, open_shared
 from jaxllm.cluster.follower import follow
 from jaxllm.cluster.join import ClusterOptions, join
 from jaxllm.cluster.messages import Build, Compiling, Failed, FreePort, Hardware, Surveyed, Unreachable
@@ -170,15 +170,17 @@ def _open(
     folder = cache_folder("slices") if hardware.disk else None
     kept = KeptSlices(folder, hardware.disk) if folder else None
 
+    known = {option: identify(shared) for option, shared in build.shared.items()}
+
     def slices(model: OpenedModel | None, option: str, *changes: object) -> KeptSlices | None:
-        """A shared folder is known by its files' stamps. Any other's path has its commit or its digest."""
+        """The path of a model that is not shared has its commit or its digest."""
         if not (kept and model):
             return None
         files: Folder = model.source.folder  # type: ignore[attr-defined]
-        return replace(kept, identity=repr((build.shared.get(option, files.root), files.gguf, *changes, _code())))
+        return replace(kept, identity=repr((known.get(option, files.root), files.gguf, *changes, _code())))
 
     model_slices, draft_slices = (
-        slices(opened, "model", build.shared.get("adapter")),
+        slices(opened, "model", known.get("adapter")),
         slices(opened.draft, "draft_model"),
     )
     return opened, Lent(build.devices, sum(hardware.memories), model_slices, draft_slices)

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from jaxllm.base.errors import Unavailable
-from jaxllm.cluster.child import HEAD_START, preload, probe_hardware, run, warm_up
+from jaxllm.cluster.child import HEAD_START, probe_hardware, run, warm_up
 from jaxllm.cluster.launch import die_with_parent
 from jaxllm.cluster.messages import MISSED_HEARTBEATS, Hardware
 from jaxllm.cluster.options import WorkerOptions
@@ -39,7 +39,6 @@ class Children:
         self.ended: tuple[str, ...] = ()  # tickets that are still wanted, but whose child is gone
         self._options, self._hardware = options, hardware
         self._dying: list[_Child] = []
-        preload()
         self._reserve: _Child | None = _Child(options, hardware)
         self._used_at = 0.0
 
@@ -65,8 +64,8 @@ class Children:
         self._dying = [child for child in self._dying if child.process.is_alive()]
         if self._reserve and not self._reserve.process.is_alive():
             self._reserve, self._used_at = None, time.monotonic()
-        free = self._hardware.platform == "cpu" or not self._dying  # an accelerator serves one process at a time
         for ticket in tickets:
+            free = self._hardware.platform == "cpu" or not (self.running or self._dying)  # one takes an accelerator
             if free and ticket not in self.running and ticket not in self.ended:
                 self.running[ticket] = self._reserve or _Child(self._options, self._hardware)
                 self.running[ticket].begin(leader, ticket)
@@ -75,8 +74,11 @@ class Children:
             self._reserve = _Child(self._options, self._hardware)
 
     def close(self) -> None:
-        for child in filter(None, (*self.running.values(), *self._dying, self._reserve)):
+        """All are killed first, as another signal may cut the waiting short."""
+        children = [*self.running.values(), *self._dying, *filter(None, [self._reserve])]
+        for child in children:
             child.process.kill()
+        for child in children:
             child.process.join()
 
 

@@ -100,6 +100,15 @@ def open_shared(option: str, shared: SharedFolder, connect: Callable[[], Channel
     return folder
 
 
+def identify(shared: SharedFolder) -> object:
+    """Changes when the files do. Image builders give all files one time, so an own copy's inodes count too."""
+    inodes = []
+    for file in shared.files:
+        with suppress(OSError):
+            inodes.append(((stat := (_root(shared.name) / file).stat()).st_ino, stat.st_ctime_ns))
+    return shared, inodes
+
+
 def open_pinned(model: str, revision: str | None, digest: str | None) -> Folder:
     """A model that each worker downloads itself. A URL's cache is named by the digest of its manifest."""
     folder = find_model(model, revision)

@@ -75,9 +75,10 @@ class Fleet:
         if (new := replica.forming) and any(member.draining for member in new.members):
             replica.forming = None
             self._disband(new, [], "a worker is draining")
+        draining = old and any(member.draining for member in old.members)
         if old and not wanted and len(self.serving()) > 1:
             self._retire(replica, "its workers are draining, or needed elsewhere")
-        elif old and not any(other.group for other in self.replicas):
+        elif draining and not any(other.group for other in self.replicas):
             self._stop(replica, "a worker that the model needs is draining")
         if not wanted or (old and old.assignment.seating == wanted.seating):
             return
@@ -85,6 +86,8 @@ class Fleet:
         if replica.forming or now < replica.retry_at or any(_overlap(mesh, wanted.members) for mesh in busy):
             return
         cramped = [other for other in self.replicas if other.serving and not other.serving.leaves_room_for(wanted)]
+        if draining and not replica.hopeful and replica not in cramped:  # the old mesh may be what is in the way
+            cramped.append(replica)
         if old and replica in cramped and set(old.members) <= set(wanted.members) and now < replica.respite_until:
             return
         for other in cramped:
@@ -142,12 +145,17 @@ class Fleet:
         return make_engine(self.recipe.options, mesh.runner, router.intake, serving)
 
     def _make_router(self, first: Formation) -> Router:
-        """Requests are admitted under the first mesh's `max_context`, so every later mesh must hold it."""
+        """Requests are admitted under the first mesh's `max_context`, so every later mesh must hold it.
+
+        The planner leaves more memory free than a runner does. It is asked for no more than it saw room for in this
+        mesh, or it would refuse these very workers.
+        """
         options, limits = self.recipe.options, first.runner.limits
         context = limits.max_context
         if not options.max_context:  # a later mesh may not take sliding windows as far beyond the pool
             context = min(context, options.kv_cache_tokens or limits.kv_tokens)  # the latter is rounded up to a page
-        self.recipe = replace(self.recipe, options=replace(options, max_context=context))
+        planned = options.max_context or min(context, first.assignment.kv_tokens)
+        self.recipe = replace(self.recipe, options=replace(options, max_context=planned), context=context)
         return Router(self.intake(context), self._serving.max_queue)
 
     def _retire(self, replica: Replica, reason: str) -> Formation:
@@ -181,9 +189,12 @@ class Fleet:
             log.warning(_UNREACHABLE)
             new = [member for member in mesh.members if member not in proven]
         culprits = new if new and loss.culprit not in new else [loss.culprit]
+        serving = [member for other in self.serving() for member in other.members]
+        if loss.reason != reason and set(serving) & set(mesh.members) and loss.culprit in (None, *serving):
+            culprits += mesh.members  # so the newcomers wait longer each time, before they disturb those that serve
         with self._leader.changed:
             for member in mesh.members:
-                if any(member in other.members for other in self.serving()):
+                if member in serving:
                     continue
                 member.stand_down(fault=member in culprits)
                 if member in new and member in culprits:

@@ -33,6 +33,7 @@ class Recipe:
     config: ModelConfig
     draft_bytes: int = 0
     digest: str | None = None  # of the manifest at the model's URL
+    context: int | None = None  # that requests are admitted under, once a mesh has loaded
     _known: dict[frozenset, Assignment | str] = field(default_factory=dict, init=False)
 
     def assign(self, members: Sequence[Member]) -> Assignment | None:
@@ -117,6 +118,7 @@ class Formation:
         coordinator = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         # Workers tokenize nothing, and get the adapter from here, so they need not see either's URL.
         options = asdict(replace(self.assignment.options, tokenizer=None, chat_template=None, adapter=None))
+        options["max_context"] = self._recipe.context or options["max_context"]
         rest = devices, self._recipe.digest, max(self._deadline - time.monotonic(), 0), survey, self.purpose
         for index, seat in enumerate(seats):
             self.runner.send(index, Build(options, self._leader.shared, coordinator, seat.address, index, *rest))

@@ -121,6 +121,7 @@ class Assignment:
     offered: tuple[Member, ...]  # the workers that the seats were chosen from
     unsurveyed: bool  # with more known of the links, the same seats may get another mesh
     ample: bool  # it is the mesh that was asked for, if any was, and has room for a fair KV cache
+    kv_tokens: int  # that the planner sees room for
 
     @property
     def members(self) -> list[Member]:
@@ -176,7 +177,7 @@ def _assign(
     seats = tuple(_seat(member, shares, _address(member, members)) for member, shares in held.items())
     ample = placement.roomy and (wanted.mesh is None or not cost[1])
     options = replace(options, mesh=str(placement.shape), stage_layers=placement.stage_layers)
-    return Assignment(options, seats, cost, tuple(members), weighed and not known, ample)
+    return Assignment(options, seats, cost, tuple(members), weighed and not known, ample, placement.kv_tokens)
 
 
 def _seat(member: Member, shares: list[Share], address: str) -> Seat:

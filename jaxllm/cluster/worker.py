@@ -11,6 +11,7 @@ import time
 from typing import NoReturn
 
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.cluster.child import preload
 from jaxllm.cluster.children import Children, measure
 from jaxllm.cluster.follower import exchange_heartbeats
 from jaxllm.cluster.messages import MISSED_HEARTBEATS, Following, Heartbeat, Inquiry, Offer, Order, Signalled
@@ -45,6 +46,7 @@ class _Worker:
     def run(self) -> NoReturn:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+        preload()
         self._find_leader()  # a refusal should come at once
         self._hardware = measure(self._options)
         self._children = children = Children(self._options, self._hardware)

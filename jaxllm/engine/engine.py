@@ -139,6 +139,13 @@ class Engine:
         """Close a session and free its pages."""
         self._inbox.put(lambda: self._unpin(pinned, Aborted("the session is closed")))
 
+    def unpin_if_here(self, pinned: Pinned) -> None:
+        def unpin() -> None:
+            if pinned in self._scheduler.sessions:
+                self._unpin(pinned, Aborted("the session is closed"))
+
+        self._inbox.put(unpin)
+
     def between_steps(self, action: Callable[[], T]) -> Future[T]:
         """Run `action` on the engine's thread, with no step in flight."""
         future: Future[T] = Future()
@@ -276,7 +283,9 @@ class Engine:
 
     def _hand_over(self, others: Others) -> None:
         for pinned in list(self._scheduler.sessions):
-            self._unpin(pinned, Aborted(_SESSION_LOST))
+            if pinned.pages:
+                self._unpin(pinned, Aborted(_SESSION_LOST))
+        self._scheduler.sessions.clear()  # the rest have nothing here
         requests, forerunners = self._handover.due()
         with self._lock:
             self._live.difference_update(requests)

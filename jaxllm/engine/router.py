@@ -71,9 +71,8 @@ class Router:
             engine.cancel(request)
 
     def unpin(self, pinned: Pinned) -> None:
-        with self._lock:
-            if engine := self._homes.get(pinned):
-                engine.unpin(pinned)
+        for engine in self._engines:
+            engine.unpin_if_here(pinned)
 
     def any_serves(self) -> bool:
         return bool(self._serving())
@@ -81,6 +80,8 @@ class Router:
     def take_over(self, requests: Sequence[Request]) -> None:
         """From an engine that has lost its mesh, or retires."""
         with self._lock:
+            for pinned in filter(None, (request.pinned for request in requests)):
+                self._homes.pop(pinned, None)
             for engine, own in self._route(requests).items():
                 engine.adopt(own)
 

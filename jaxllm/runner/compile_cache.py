@@ -17,8 +17,11 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jax.sharding import Mesh
 
 from jaxllm.base.host import cache_folder, processor
+from jaxllm.weights.kept import make_room
 
 log = logging.getLogger(__name__)
+
+MAX_PROGRAM_BYTES = 1 << 30  # of all that are kept; one has some 200 kB
 
 
 def enable_compile_cache() -> None:
@@ -42,13 +45,15 @@ def compile_program(lowered: jax.stages.Lowered, mesh: Mesh, options: dict[str, 
     facts = lowered.as_text(), options, [device.id for device in devices], jax.process_index(), _compiler()
     path = folder / hashlib.sha256(repr(facts).encode()).hexdigest()
     try:
+        os.utime(path)
         return deserialize_and_load(path.read_bytes(), lowered.in_tree, lowered.out_tree, execution_devices=devices)
     except Exception as error:  # it is missing or damaged
         log.debug("compiling %s: %s", path.name, error)
     program, part = lowered.compile(options), path.with_suffix(f".{secrets.token_hex(8)}")
     with contextlib.suppress(OSError, ValueError, NotImplementedError):  # a full disk, or JAX cannot store this one
-        part.write_bytes(serialize(program)[0])
-        part.replace(path)
+        if make_room(folder, len(data := serialize(program)[0]), MAX_PROGRAM_BYTES):
+            part.write_bytes(data)
+            part.replace(path)
     return program
 
 

@@ -45,7 +45,7 @@ class Slots:
 @dataclass(frozen=True)
 class KeptSlices:
     folder: Path
-    limit: int  # bytes. Beyond it, the files that have gone unused for longest are deleted
+    limit: int  # bytes
     identity: str = ""  # names the weights, and all else that a key does not
     _syncing: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "jaxllm-sync"))
 
@@ -65,7 +65,8 @@ class KeptSlices:
         parts = [self.folder / f"{secrets.token_hex(16)}.part" for _ in shapes]
         with contextlib.ExitStack() as unless_made:
             try:
-                if not self._make_room(sum(sizes)):
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if not make_room(self.folder, sum(sizes), self.limit):
                     return None
                 stacks = []
                 for part, size, shape in zip(parts, sizes, shapes, strict=True):
@@ -89,17 +90,18 @@ class KeptSlices:
     def _path(self, key: str, index: int) -> Path:
         return self.folder / hashlib.sha256(repr((self.identity, key, index)).encode()).hexdigest()[:40]
 
-    def _make_room(self, size: int) -> bool:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        files = _files(self.folder)
-        excess = sum(held for _, held, _ in files) + size - min(self.limit, room_in(self.folder))
-        if excess > sum(held for _, held, _ in files):
-            return False
-        for _, held, path in sorted(files):  # a runner keeps what it has mapped
-            if excess > 0:
-                path.unlink(missing_ok=True)
-                excess -= held
-        return True
+
+def make_room(folder: Path, size: int, limit: int) -> bool:
+    """Delete the files that have gone unused for longest, until so many more bytes fit, if they can."""
+    if size > (limit := min(limit, room_in(folder))):
+        return False
+    files = _files(folder)
+    excess = sum(held for _, held, _ in files) + size - limit
+    for _, held, path in sorted(files):  # a runner keeps what it has mapped
+        if excess > 0:
+            path.unlink(missing_ok=True)
+            excess -= held
+    return True
 
 
 def room_in(folder: Path) -> int:

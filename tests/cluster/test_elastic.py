@@ -205,6 +205,39 @@ def test_slices_on_the_disk_make_room_for_a_second_mesh(tiny_llama, disk):
         assert mesh.leaves_room_for(mesh.assignment) == bool(disk)
 
 
+def test_a_mesh_that_holds_more_than_the_planner_thought_serves_and_recovers(tiny_llama):
+    with led(tiny_llama) as engine:
+        (seat,) = engine.policy.replicas[0].serving.assignment.seats
+    with led(tiny_llama, worker={"memory": int((seat.weights + 100 * seat.kv_per_token) / 0.9)}) as engine:
+        expected = generate(engine, [5, 6])
+        assert engine.policy.replicas[0].serving.assignment.kv_tokens < engine.intake.max_context == 128
+        engine.runner.lose(runner_lost(engine.runner.members[0]))
+        assert generate(engine, [5, 6]) == expected and engine.workers["a"].builds[1].options["max_context"] == 128
+
+
+def test_a_newcomer_waits_longer_each_time_that_the_others_cannot_load_with_it(tiny_llama, monkeypatch):
+    def load(limits, build):
+        return fail() if len(build.devices) > 1 and build.index == 0 else PaperRunner(limits)
+
+    with led(tiny_llama, load) as engine:
+        first, _ = engine.runner, engine.join("b")
+        until(lambda: engine.policy.replicas[0].failures)
+        faults = []
+        monkeypatch.setattr(members.Member, "stand_down", lambda member, fault: faults.append((member.name, fault)))
+        until(lambda: faults)
+        assert faults[0] == ("b", True) and engine.runner is first and generate(engine, [5, 6])
+
+
+def test_a_drain_that_cannot_load_beside_the_old_mesh_ends_that_first(tiny_llama):
+    def load(limits, build):
+        return fail() if len(build.devices) == 1 and old.loss is None else PaperRunner(limits)
+
+    with led(tiny_llama, load, "ab") as engine:
+        old = engine.runner
+        engine.workers["b"].drain()
+        serves_on(engine, "a")
+
+
 def test_a_worker_that_the_model_needs_is_let_go_at_once(tiny_llama):
     with led(tiny_llama) as engine, ThreadPoolExecutor() as pool:
         expected = generate(engine, [5, 6])

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from msgspec.structs import replace
 
 from jaxllm.base.errors import Unavailable
-from jaxllm.cluster.files import open_pinned, open_shared, send_bytes, share, share_adapter
+from jaxllm.cluster.files import identify, open_pinned, open_shared, send_bytes, share, share_adapter
 from jaxllm.cluster.messages import Failed, Read
 from jaxllm.mesh.net.handshake import Listener, connect
 from jaxllm.weights.locate import is_local, open_source, source_in
@@ -120,3 +120,12 @@ def test_of_a_gguf_model_only_its_own_parts_are_shared(leader, tmp_path):
         for seen in (shared, share(str(model))):  # by a worker that lacks the files, and by one that has them
             values = source_in(open_shared("model", seen, call)).read(PART)
             np.testing.assert_array_equal(values, open_source(model).read(PART))
+
+
+def test_other_weights_of_the_same_size_and_time_have_another_identity(tiny_llama, tmp_path):
+    weights = shutil.copytree(tiny_llama, tmp_path / "model") / "model.safetensors"
+    before = identify(shared := share(str(weights.parent)))
+    assert identify(share(str(weights.parent))) == before
+    shutil.copy2(weights, tmp_path / "other")
+    (tmp_path / "other").replace(weights)
+    assert share(str(weights.parent)) == shared and identify(shared) != before

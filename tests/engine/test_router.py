@@ -188,9 +188,11 @@ def test_a_session_stays_with_its_replica_and_ends_with_it():
         replicas.router.submit([request := collecting(Pass(np.array(ids)).request(replicas.router.intake, pinned))])
         return request
 
-    replicas.router.intake.config.width_at = lambda layer: 1
-    replicas.ask([5])
-    forward([5, 6])
+    first = forward([5, 6])
+    replicas.retire(0)  # before the session has anything there
+    replicas.finish()
+    assert first.got[0][0].shape == (2, 1)
+    replicas.mend(0)
     replicas.finish()
     forward([7])
     assert replicas.busy() == [0, 1]
@@ -199,6 +201,17 @@ def test_a_session_stays_with_its_replica_and_ends_with_it():
     request = forward([8])
     replicas.finish()
     assert isinstance(request.got[0], Aborted)
+
+
+def test_a_closed_session_frees_its_pages_where_they_are():
+    replicas, pinned = Replicas(), Pinned()
+    replicas.ask([5])
+    replicas.router.submit([Pass(np.array([5, 6])).request(replicas.router.intake, pinned)])
+    replicas.finish()
+    assert [engine.load().kv_tokens_used for engine in replicas.engines] == [0, 16]
+    replicas.router.unpin(pinned)
+    replicas.finish()
+    assert [engine.load().kv_tokens_used for engine in replicas.engines] == [0, 0]
 
 
 def test_a_refusal_and_a_stop_reach_every_replica():

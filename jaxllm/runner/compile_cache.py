@@ -36,10 +36,13 @@ def enable_compile_cache() -> None:
 def compile_program(lowered: jax.stages.Lowered, mesh: Mesh, options: dict[str, Any] | None = None) -> Callable:
     """JAX keeps programs only for process 0, so on CPUs each process of several keeps its own.
 
-    Accelerators tune their programs together, and so must all compile or none.
+    Accelerators tune their programs together, and so must all compile or none. And JAX's cache must be out of use: a
+    program that came from there is serialized without its code, which shows only when it runs.
     """
+    config: Any = jax.config
     spread = mesh.is_multi_process and mesh.local_devices[0].platform == "cpu"
-    if not (spread and jax.config.jax_enable_compilation_cache and (folder := cache_folder("programs"))):  # type: ignore[attr-defined]
+    ours = spread and config.jax_enable_compilation_cache and config.jax_compilation_cache_dir is None
+    if not (ours and (folder := cache_folder("programs"))):
         return lowered.compile(options)
     devices = list(mesh.devices.flat)
     facts = lowered.as_text(), options, [device.id for device in devices], jax.process_index(), _compiler()

@@ -37,3 +37,20 @@ def test_a_token_in_the_environment_encrypts_a_fixed_meshs_links(tiny_llama, llm
     assert [run.returncode for run in runs] == [0, 0], "".join(run.stderr for run in runs)
     assert runs[0].stdout == llm.generate("Hello", max_tokens=6, seed=1, ignore_eos=True).text + "\n"
     assert re.search(r"average.* 3\.80? kB", runs[0].stderr)  # as above, and 20 tags of 16
+
+
+@pytest.mark.parametrize("jax_cache", [False, True])
+def test_every_process_keeps_its_programs_unless_jax_has_a_cache(tiny_llama, llm, tmp_path, jax_cache):
+    command = ["env", f"XDG_CACHE_HOME={tmp_path}", *[f"JAX_COMPILATION_CACHE_DIR={tmp_path}/jax"] * jax_cache]
+    command += [*JAXLLM, "generate", "a", "--model", tiny_llama, "--mesh", "1x2", "--dtype", "float32"]
+    command += ["--max-tokens", 6, "--seed", 1, "--ignore-eos", "--max-step-tokens", 1]
+
+    def run():
+        first, _ = run_together([[*command, *own] for own in cluster_flags(2)])
+        assert first.stdout == llm.generate("a", max_tokens=6, seed=1, ignore_eos=True).text + "\n", first.stderr
+        return {path: path.stat().st_ino for path in tmp_path.glob("jaxllm/programs/*")}
+
+    assert len(kept := run()) == (0 if jax_cache else 4)  # each has one for its KV cache, and one for a step
+    if kept:
+        (damaged := min(kept)).write_bytes(damaged.read_bytes()[:1000])
+        assert [path for path, inode in run().items() if kept[path] != inode] == [damaged]

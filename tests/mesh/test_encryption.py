@@ -13,14 +13,14 @@ import pytest
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.cluster.files import open_shared, share
 from jaxllm.cluster.leader import Leader
-from jaxllm.cluster.messages import Order, Result
+from jaxllm.cluster.messages import Attach, Result
 from jaxllm.mesh.net.channel import RECORD_BYTES, BadMessage, Channel, Disconnected, encode
 from jaxllm.mesh.net.cipher import RECORDS_PER_KEY, TAG_BYTES
 from jaxllm.mesh.net.handshake import Challenge, Listener, connect
 from tests.mesh.relay import Relay, flip
 
 TEXT = "a prompt that is private"
-FIRST, SECOND = (encode(Order(f"{TEXT} {number}")) for number in range(2))
+FIRST, SECOND = (encode(Attach(f"{TEXT} {number}")) for number in range(2))
 HEAD = 16 + TAG_BYTES  # the record of a prefix
 SIZE = len(FIRST) + 2 * TAG_BYTES  # on the wire
 
@@ -56,8 +56,8 @@ def pair(port, request):
 def test_messages_are_hidden_if_there_is_a_token(pair, token):
     relay, caller, listener = pair(token)
     for sender, receiver in ((caller, listener), (listener, caller)):
-        sender.send(Order(TEXT))
-        assert receiver.receive(Order) == Order(TEXT)
+        sender.send(Attach(TEXT))
+        assert receiver.receive(Attach) == Attach(TEXT)
     assert [TEXT.encode() in stream for stream in relay.streams[0]] == [not token] * 2
     assert not relay.saw(b"secret")
 
@@ -80,7 +80,7 @@ def test_one_frame_never_looks_the_same_twice(pair):
         for sender, receiver, stream in zip((caller, listener), (listener, caller), relay.streams[0], strict=True):
             for _ in range(2):
                 sender.send(FIRST)
-                receiver.receive(Order)
+                receiver.receive(Attach)
                 records.append(bytes(stream[HEAD - SIZE : -TAG_BYTES]))
         assert caller.link_keys == listener.link_keys[::-1] and len(set(caller.link_keys)) == 2
     assert len(set(records)) == 8
@@ -92,16 +92,16 @@ def test_a_message_may_end_anywhere_in_a_record(pair, body):
     header = len(encode(Result(np.zeros(1 << 20, np.uint8)))) - (1 << 20) - 16
     frame = encode(Result(array := np.random.default_rng(0).integers(0, 256, body - header, np.uint8)))
     assert len(frame) == 16 + body
-    threading.Thread(target=lambda: (caller.send(frame), caller.send(Order("a")))).start()
+    threading.Thread(target=lambda: (caller.send(frame), caller.send(Attach("a")))).start()
     np.testing.assert_array_equal(listener.receive(Result).array, array)
-    assert listener.receive(Order) == Order("a")
+    assert listener.receive(Attach) == Attach("a")
 
 
 def test_a_channel_outlasts_its_first_key(pair):
     _, caller, listener = pair()
     for number in range(RECORDS_PER_KEY + 1):
-        caller.send(Order(str(number)))
-        assert listener.receive(Order) == Order(str(number))
+        caller.send(Attach(str(number)))
+        assert listener.receive(Attach) == Attach(str(number))
 
 
 def test_a_message_that_waits_shows_on_the_socket(pair):
@@ -111,7 +111,7 @@ def test_a_message_that_waits_shows_on_the_socket(pair):
     caller.send(SECOND)
     for _ in range(2):
         assert wait([listener.socket], 60)
-        listener.receive(Order)
+        listener.receive(Attach)
     assert not wait([listener.socket], 0)
 
 
@@ -136,12 +136,12 @@ def test_a_change_ends_the_channel(pair, change, good):
     caller.send(FIRST)
     caller.send(SECOND)
     for _ in range(good):
-        assert listener.receive(Order) == Order(f"{TEXT} 0")
+        assert listener.receive(Attach) == Attach(f"{TEXT} 0")
     with pytest.raises(BadMessage, match=r"127\.0\.0\.1\) sent a record that is not authentic"):
-        listener.receive(Order)
+        listener.receive(Attach)
     for end in (listener, caller):
         with pytest.raises(Disconnected, match="lost the connection"):
-            end.receive(Order)
+            end.receive(Attach)
 
 
 def test_a_cut_record_is_a_lost_connection(pair):
@@ -150,16 +150,16 @@ def test_a_cut_record_is_a_lost_connection(pair):
     caller.send(FIRST)
     caller.close()
     with pytest.raises(Disconnected, match="it was closed"):
-        listener.receive(Order)
+        listener.receive(Attach)
 
 
 def test_a_record_cannot_be_sent_back(pair):
     relay, caller, listener = pair()
     listener.send(FIRST)
-    caller.receive(Order)
+    caller.receive(Attach)
     caller.socket.sendall(relay.streams[0][1][-SIZE:])
     with pytest.raises(BadMessage, match="not authentic"):
-        listener.receive(Order)
+        listener.receive(Attach)
 
 
 def test_a_recorded_handshake_opens_nothing(port):
@@ -203,13 +203,13 @@ def test_a_signal_handler_may_send_in_the_middle_of_a_message(pair, token):
         wait([listener.socket], 60)  # the send has begun, and is too large to end before this side reads
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         handled.wait(60)
-        heard.put((listener.receive(Result), listener.receive(Order)))
+        heard.put((listener.receive(Result), listener.receive(Attach)))
 
-    before = signal.signal(signal.SIGUSR1, lambda *_: (caller.send(Order("a")), handled.set()))
+    before = signal.signal(signal.SIGUSR1, lambda *_: (caller.send(Attach("a")), handled.set()))
     try:
         threading.Thread(target=listen).start()
         caller.send(Result(large))
     finally:
         signal.signal(signal.SIGUSR1, before)
     result, order = heard.get(timeout=60)
-    assert np.array_equal(result.array, large) and order == Order("a")
+    assert np.array_equal(result.array, large) and order == Attach("a")

@@ -69,7 +69,7 @@ class Leader:
         with self.changed:
             self._meshes.append(mesh)
             for member, ticket in zip(members, mesh.tickets, strict=True):
-                if not member.channel:
+                if member.gone:
                     mesh.lose(Loss(f"{member} {member.gone}", member, crash=False))
                 member.tickets += (ticket,)
                 self._order(member)

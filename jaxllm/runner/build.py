@@ -55,7 +55,7 @@ class Lent:
 
 
 def build_runner(opened: OpenedModel, serving: bool, lent: Lent | None = None) -> DeviceRunner:
-    """Every process of the mesh calls it, and all return or raise together. It compiles no step."""
+    """Every process of the mesh calls it, and all return or raise together. A worker decides itself when to compile."""
     options, config, hosts = opened.options, opened.config, all_hosts(opened.options.mesh)
     tensors = hosts.together(lambda: open_tensors(opened))
     if hosts.count > 1:
@@ -85,7 +85,10 @@ def build_runner(opened: OpenedModel, serving: bool, lent: Lent | None = None) -
         untouched, alone = bool(lent) and kernels == "native", replace(limits, stages=1, layout=ONE_TABLE)
         small = DeviceRunner(*draft, alone, description, None, untouched) if draft else None
         drafter = DraftRunner(small, small.network.model.config, config) if small else None
-        return DeviceRunner(network, params, limits, description, drafter, untouched)
+        runner = DeviceRunner(network, params, limits, description, drafter, untouched)
+        if serving and not lent:
+            runner.compile_all()
+        return runner
 
     return hosts.together(start)
 

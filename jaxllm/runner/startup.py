@@ -35,8 +35,6 @@ def load_model(options: Options, serving: bool) -> tuple[Runner, Intake]:
     from jaxllm.runner.build import build_runner  # imports JAX, which `import jaxllm` must not
 
     runner = build_runner(opened, serving)
-    if serving:
-        hosts.together(runner.compile_all)
     limits, description = runner.limits, runner.description
     log.info(
         "loaded %r on mesh %s (%s, %s kernels): max_context %d, KV cache of %d tokens",

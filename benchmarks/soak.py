@@ -119,6 +119,8 @@ def soak(arguments, hosts, home):
                 streams.flowing()
                 pauses[kind].append(streams.pause(began, time.monotonic()))
                 print(f"{number + 1:3} {kind}: {pauses[kind][-1]:.2f} s", flush=True)
+                if kind == "no fault" and pauses[kind][-1] > arguments.stall:
+                    problems.append(f"streams stalled with no fault, beside fault {number + 1}")
 
             for number, kind in enumerate(itertools.islice(itertools.cycle(arguments.kinds), arguments.faults)):
                 began = time.monotonic()
@@ -126,8 +128,6 @@ def soak(arguments, hosts, home):
                     cluster.rehearsed()
                 time.sleep(SERVICE_SECONDS)
                 measure("no fault", began)
-                if pauses["no fault"][-1] > arguments.stall:
-                    problems.append(f"streams stalled before fault {number + 1}")
                 if len(left := cluster.processes()) > 3 * len(WORKERS):  # each has a runner and one in reserve
                     problems.append(f"before fault {number + 1} there were these processes: {left}")
                 name = WORKERS[(number + number // len(arguments.kinds)) % len(WORKERS)]

@@ -50,7 +50,8 @@ def test_every_process_keeps_its_programs_unless_jax_has_a_cache(tiny_llama, llm
         assert first.stdout == llm.generate("a", max_tokens=6, seed=1, ignore_eos=True).text + "\n", first.stderr
         return {path: path.stat().st_ino for path in tmp_path.glob("jaxllm/programs/*")}
 
-    assert len(kept := run()) == (0 if jax_cache else 4)  # each has one for its KV cache, and one for a step
+    kept = run()
+    assert len(kept) == (0 if jax_cache else 4)  # each has one for its KV cache, and one for a step
     if kept:
         (damaged := min(kept)).write_bytes(damaged.read_bytes()[:1000])
         assert [path for path, inode in run().items() if kept[path] != inode] == [damaged]

@@ -3,8 +3,7 @@
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from jaxllm.api.lockstep import Lockstep, collective, collective_call
 from jaxllm.api.methods import Methods
 from jaxllm.api.prompts import split_prompts
+from jaxllm.api.training import Training
 from jaxllm.base.declare import check_names
 from jaxllm.base.options import DEFAULT_MODEL, Options
 from jaxllm.base.progress import Advance, no_progress
@@ -30,11 +30,10 @@ from jaxllm.runner.startup import load_model, start_engine
 from jaxllm.text.tools import Tools
 
 if TYPE_CHECKING:
-    import jax
     from jax.sharding import Mesh
 
 
-class LLM(Methods):
+class LLM(Methods, Training):
     """A model on a mesh of devices. Calls from several threads are safe, and share steps.
 
     Where the mesh spans several processes, all of them make the same calls, one at a time.
@@ -69,6 +68,10 @@ class LLM(Methods):
         return {path: partition_spec(*d.axes, rules=rules) for path, d in model.declarations().items()}
 
     @property
+    def _engines(self) -> list[Engine]:
+        return [self._engine]
+
+    @property
     def _runner(self) -> Any:
         return self._engine.runner
 
@@ -81,35 +84,6 @@ class LLM(Methods):
         prompts, many = split_prompts(prompt)
         scores = [to_score(completion) for completion in self._answer(prompts, True, SCORING, {}, None, None)]
         return scores if many else scores[0]
-
-    @collective
-    def differentiable(self) -> tuple[Callable[[Any, Any], "jax.Array"], Any]:
-        """`apply` and `params`, where `apply(params, embeddings [batch, tokens, width])` gives float32 logits.
-
-        It is pure, and works under `jax.jit` and `jax.grad`. The weights are frozen: only embeddings get a gradient,
-        and asking for that of `params` is an error.
-        """
-        from jaxllm.runner.gradient import differentiable
-
-        network, params = self._engine.between_steps(lambda: (self._runner.network, self._runner.params)).result()
-        return differentiable(network, params, self._engine.intake.max_context), dict(params)
-
-    @collective
-    def load_weights(self, tensors: Mapping[str, Any]) -> None:
-        """Replace some or all of the weights with arrays, in any sharding, under their Hugging Face names.
-
-        Nothing is compiled, and the prefix cache is emptied. After an error the weights are as they were.
-        """
-        from jaxllm.weights.replace import replace_weights
-
-        def swap() -> None:
-            runner = self._runner
-            runner.yield_to_xla()
-            loader, runner.params = replace_weights(runner.network.loader, runner.params, tensors)
-            runner.network = replace(runner.network, loader=loader)
-            self._engine.forget_prefixes()
-
-        self._engine.between_steps(swap).result()
 
     def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
         requests = [request for ask in asks for request in self._engine.intake.generations(ask)]

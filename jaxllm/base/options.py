@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from jaxllm.base.declare import boolean, check_fields, integer, one_of, option, refuse
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.mesh_shape import TENSOR, parse_mesh
+from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.splits import check_layers, check_rules
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -40,21 +41,6 @@ def _counts(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | tuple) or not value:
         raise refuse(name, "one count for each stage, such as 20,10", value)
     return tuple(integer(1)(f"each of {name}", count) for count in value)
-
-
-def _rules(name: str, value: Any) -> tuple[tuple[str, str | None], ...]:
-    """As pairs, since options are hashed."""
-    if isinstance(value, list | tuple) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):
-        value = {str(axis): rule for axis, rule in value}
-    if not isinstance(value, Mapping):
-        raise refuse(name, 'a mapping such as {"experts": "tensor"}', value)
-    rules = {one_of("experts", "expert_mlp")(f"each axis of {name}", axis): rule for axis, rule in value.items()}
-    for axis, rule in rules.items():
-        if not (rule is None or (isinstance(rule, str) and rule == TENSOR)):
-            raise refuse(f"{axis} in {name}", f"{TENSOR!r} or None (null)", rule)
-    if rules.get("experts") and rules.get("expert_mlp"):
-        raise InvalidArgument(f"{name} divides both experts and expert_mlp over the same devices; choose one")
-    return tuple(sorted(rules.items()))
 
 
 @dataclass(frozen=True)
@@ -94,11 +80,12 @@ class Options:
     max_step_tokens: int | None = option(
         None, "Most tokens in one step: by default 256 on CPUs, 2048 on accelerators.", integer(1, 65536), int
     )
+    layers: range | None = option(None, "Load only these layers, such as 0:15, as one server of a Chain.", check_layers)
     stage_layers: Sequence[int] | None = option(None, "Layers in each stage, such as 20,10.", _counts)
     partition_rules: Any = option(
         None,
-        'Devices hold whole experts with {"experts": "tensor"}, and a slice of each with {"expert_mlp": "tensor"}.',
-        _rules,
+        'Logical axis to "tensor" or None, over the defaults: {"heads": None, "kv_heads": None} keeps attention whole.',
+        check_rules,
         dict,
     )
     sync_dtype: str | None = option(

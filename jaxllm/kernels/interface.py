@@ -9,6 +9,7 @@ import numpy as np
 from jaxllm.kernels.formats import Layout
 
 SMALL_STEP = 256  # tokens. Up to here a GPU is bound by reading the weights, and past it by arithmetic
+RANK_STEP = 4
 
 
 @jax.tree_util.register_dataclass
@@ -30,6 +31,17 @@ class Mixed:
 
     matrices: tuple[Matrix, ...]
     layers: tuple[tuple[int, ...] | None, ...] = field(metadata={"static": True})  # of each
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRank:
+    """Some adapters' factors for a stack of fused projections: float32, or bfloat16, which a CPU holds as uint16."""
+
+    down: jax.Array  # [layers, adapters, projections, rank, columns]: each A. `rank` is a multiple of RANK_STEP
+    up: jax.Array  # [layers, adapters, rank, rows]: the transposes of the projections' Bs, side by side
+    ranks: jax.Array  # int32 [layers, adapters, projections]: from here on, both hold zeros
+    widths: tuple[int, ...] = field(metadata={"static": True})  # the rows of each projection
 
 
 @jax.tree_util.register_dataclass
@@ -82,6 +94,9 @@ class Kernels(Protocol):
         x is [tokens, columns], or [tokens, k, columns] with an input for each choice. A choice of -1 gives zeros, and a
         token names no matrix twice. Only the matrices that are named are read, of which there are at `most` so many.
         """
+
+    def low_rank(self, y: jax.Array, x: jax.Array, stack: LowRank, layer: jax.Array, chosen: jax.Array) -> jax.Array:
+        """float32 y [tokens, rows], plus B A x for the adapter that int32 [tokens] names. -1 is none."""
 
     def route(self, logits: jax.Array, k: int, renormalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
         """float32 [tokens, experts] -> the k largest, int32 [tokens, k], and their float32 weights.

@@ -14,7 +14,7 @@ from jaxllm.kernels.blocks import GROUP, zero_point
 from jaxllm.kernels.formats import INT4, INT4_OFFSET, INT8, MXFP4, Format, Layout
 from jaxllm.kernels.groups import Product, by_group
 from jaxllm.kernels.imported import SYMMETRIC_ZERO
-from jaxllm.kernels.interface import Batch, Matrix, Scoring
+from jaxllm.kernels.interface import Batch, LowRank, Matrix, Scoring
 
 KEY_BLOCK = 256  # keys scored in one turn of attention's loop
 QUERY_TILE = 64  # queries that share one gather of keys
@@ -48,6 +48,15 @@ class XlaKernels:
     def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
         product_with = partial(self._product_with, weight, x.dtype)
         return by_group(x, chosen, most, weight.layout.rows, product_with)
+
+    def low_rank(self, y: jax.Array, x: jax.Array, stack: LowRank, layer: jax.Array, chosen: jax.Array) -> jax.Array:
+        """Every token goes through every adapter's A, and keeps its own part. That is little beside the matrix."""
+        down, up = (part[layer] for part in (stack.down, stack.up))
+        down, up = ((p.view(jnp.bfloat16) if p.dtype == np.uint16 else p).astype(x.dtype) for p in (down, up))
+        own = chosen[:, None, None, None] == jnp.arange(len(down))[:, None, None]
+        inner = jnp.where(own, einsum("tc,apkc->tapk", x, down), 0).astype(x.dtype)
+        ups = jnp.split(up, np.cumsum(stack.widths[:-1], dtype=int).tolist(), axis=2)
+        return y + jnp.concatenate([einsum("tak,akr->tr", inner[:, :, p], b) for p, b in enumerate(ups)], axis=1)
 
     def route(self, logits: jax.Array, k: int, renormalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
         largest, chosen = lax.top_k(logits, k)

@@ -44,6 +44,10 @@ class Declaration:
                 raise ValueError(f'{tensor.name} needs either {{}} for its layer, or place="first" or "last"')
 
     @property
+    def name(self) -> str:
+        return self.tensors[0].name
+
+    @property
     def rows(self) -> tuple[str, ...]:
         """The logical axes that lie end to end in one slot's rows."""
         fused = self.tensors[:1] if self.place == "ends" else self.tensors

@@ -71,8 +71,9 @@ class Linear(nnx.Module):
 
     def unrounded(self, x: jax.Array, shard: Shard) -> jax.Array:
         """The output as float32."""
-        shard = shard.only_in(self.weight.declaration.layers)
-        y = shard.linear(x, self.weight.get_value(), self.weight.declaration.columns or "")
+        declaration = self.weight.declaration
+        shard = shard.only_in(declaration.layers)
+        y = shard.linear(x, self.weight.get_value(), declaration.columns or "", declaration.name)
         return y if self.bias is None else y + self.bias.get_value()[shard.slot][None]
 
     def split(self, x: jax.Array, shard: Shard) -> list[jax.Array]:

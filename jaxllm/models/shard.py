@@ -1,6 +1,6 @@
 """One device's view of a step. Padding, packing and collectives stop here, out of the models' sight."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -11,9 +11,15 @@ import numpy as np
 from jax import lax
 
 from jaxllm.base.mesh_shape import TENSOR
-from jaxllm.kernels.interface import Kernels, Matrix, Mixed
+from jaxllm.kernels.interface import Kernels, LowRank, Matrix, Mixed
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ALIGNMENT, ShardPlan
+
+
+@dataclass(frozen=True)
+class Adapted:
+    stacks: Mapping[str, LowRank]  # by the name of the parameter that each changes
+    chosen: jax.Array  # int32 [tokens]: each one's adapter, or -1
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Shard:
     slot: jax.Array  # the running layer's place in this stage's stacks; 0 outside the layers
     layer: jax.Array  # its number in the whole model
     first: jax.Array | None = None  # the stage's first layer, where `slot` no longer tells
+    adapted: Adapted | None = None
 
     def own(self, values: Sequence) -> jax.Array:
         """This device's entry of a table that has one for each device of a stage."""
@@ -55,12 +62,15 @@ class Shard:
             kind_of_layer[list(kind or ())] = index
         return _switch(jnp.asarray(kind_of_layer)[self.layer], [partial(of_kind, kind) for kind in kinds], x)
 
-    def linear(self, x: jax.Array, weight: Matrix | Mixed, columns: str) -> jax.Array:
-        """float32 x @ weight.T, summed over the stage if the axis `columns` is divided."""
+    def linear(self, x: jax.Array, weight: Matrix | Mixed, columns: str, name: str = "") -> jax.Array:
+        """float32 x @ weight.T with any adapters' term, summed over the stage if the axis `columns` is divided."""
 
         def product(x: jax.Array, live: jax.Array) -> jax.Array:
             return self.through(x, weight, lambda x, matrix, shard: shard._product(x, matrix, columns, live))
 
+        if self.adapted and (stack := self.adapted.stacks.get(name)):
+            y = self.kernels.low_rank(product(x, self.live), x, stack, self.slot, self.adapted.chosen)
+            return self.add_up(y, columns)
         return (
             self.links.all_reduce(product, x, self.live, self.dtype)
             if self.plan.rules.get(columns)

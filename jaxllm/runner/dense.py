@@ -21,6 +21,7 @@ class DifferentiableKernels:
         self._kernels = kernels
         twin = XlaKernels("cpu")  # whose own work on rows is the same on every platform
         self.normalize, self.swiglu, self.route, self.mix = twin.normalize, twin.swiglu, twin.route, twin.mix
+        self.low_rank = twin.low_rank
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)

@@ -1,9 +1,11 @@
 """Every CPU kernel set, on every instruction set that this processor has, against NumPy."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.kernels.interface import LowRank
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.xla import XlaKernels
@@ -28,6 +30,31 @@ def test_linear_and_take(kernels, format):
 @pytest.mark.parametrize(("format", "tokens", "k"), cases.GROUPED_SHAPES)
 def test_grouped(kernels, format, tokens, k):
     cases.check_grouped(kernels, format, tokens, k)
+
+
+@pytest.mark.parametrize(("dtype", "widths", "columns"), [(np.float32, (37,), 64), (jnp.bfloat16, (48, 5, 19), 75)])
+def test_low_rank(kernels, dtype, widths, columns):
+    rng = np.random.default_rng(0)
+    chosen = rng.permutation(np.repeat([-1, 0, 1, 2, 3], [3, 1, 2, 7, 9])).astype(np.int32)
+    x, y = (rng.normal(size=(len(chosen), size)).astype(np.float32) for size in (columns, sum(widths)))
+    ranks = rng.integers(0, 13, (2, 5, len(widths))).astype(np.int32)
+    down, up = np.zeros((*ranks.shape, 12, columns), dtype), np.zeros((2, 5, 12, sum(widths)), dtype)
+    expected, edges = y.astype(np.float64), np.cumsum([0, *widths])
+    for (layer, adapter, p), rank in np.ndenumerate(ranks):
+        a, b = (rng.normal(size=(rank, size)).astype(dtype) for size in (columns, widths[p]))
+        down[layer, adapter, p, :rank], up[layer, adapter, :rank, edges[p] : edges[p + 1]] = a, b
+        if layer == 1:
+            expected[chosen == adapter, edges[p] : edges[p + 1]] += (
+                x[chosen == adapter] @ np.float64(a).T @ np.float64(b)
+            )
+    stack = LowRank(*(part if dtype == np.float32 else part.view(np.uint16) for part in (down, up)), ranks, widths)
+    low_rank = jax.jit(kernels.low_rank)
+    together = np.asarray(low_rank(y, x, stack, 1, chosen))
+    np.testing.assert_allclose(together, expected, atol=1e-4)
+    if kernels.name == "native":
+        for token in range(len(x)):
+            alone = low_rank(y[[token]], x[[token]], stack, 1, chosen[[token]])
+            np.testing.assert_array_equal(alone[0], together[token])
 
 
 @pytest.mark.parametrize(("experts", "k", "renormalize"), [(37, 18, True), (37, 3, False), (2, 2, False)])

@@ -11,7 +11,7 @@ import numpy as np
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels import kv_formats
 from jaxllm.kernels.formats import Layout
-from jaxllm.kernels.interface import Batch, Matrix, Scoring
+from jaxllm.kernels.interface import Batch, LowRank, Matrix, Scoring
 from jaxllm.kernels.native import library, packing
 
 PAGE = 16  # these mirror kernels.h
@@ -44,6 +44,13 @@ class NativeKernels:
         call = native_call("grouped", jax.ShapeDtypeStruct((*chosen.shape, weight.layout.rows), np.float32))
         operands = _floats(x).reshape(-1, x.shape[-1]), weight.parts[0], _ints(chosen)
         return call(*operands, path=self.path, format=_format(weight), threads=np.int32(self.threads))
+
+    def low_rank(self, y: jax.Array, x: jax.Array, stack: LowRank, layer: jax.Array, chosen: jax.Array) -> jax.Array:
+        call = native_call("low_rank", jax.ShapeDtypeStruct(y.shape, np.float32), input_output_aliases={0: 0})
+        format = np.int32(library.FORMAT_CODES.index("float32" if stack.up.dtype == np.float32 else "bfloat16"))
+        tables = stack.ranks, np.cumsum([0, *stack.widths]), layer, chosen
+        operands = _floats(y), _floats(x), stack.down, stack.up, *map(_ints, tables)
+        return call(*operands, path=self.path, format=format, threads=np.int32(self.threads))
 
     def route(self, logits: jax.Array, k: int, renormalize: bool, live: jax.Array) -> tuple[jax.Array, jax.Array]:
         call = native_call("route", [jax.ShapeDtypeStruct((len(logits), k), dtype) for dtype in (np.int32, np.float32)])

@@ -21,7 +21,7 @@ PATHS = ("avx512vnni", "avx512", "avx2", "neon", "portable")  # the fastest firs
 CHECKED = (
     *(f"{format} product" for format in FORMAT_CODES),
     *("attention", "attention with a bfloat16 cache", "attention with an int8 cache"),
-    *("sampler", "quantizer", "gate or norm", "mixture of experts"),
+    *("sampler", "quantizer", "gate or norm", "mixture of experts", "adapter"),
 )
 
 log = logging.getLogger(__name__)

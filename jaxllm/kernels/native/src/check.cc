@@ -9,7 +9,7 @@ namespace {
 constexpr int kRows = 70, kColumns = 160, kTokens = 50, kHeads = 2, kHeadDim = 40;
 
 // After the product in each format.
-enum Kernel { kAttention = kFormats, kBfloat16Attention, kInt8Attention, kSampler, kQuantizer, kRowWork, kExperts };
+enum Kernel { kAttention = kFormats, kBfloat16Attention, kInt8Attention, kSampler, kQuantizer, kRowWork, kExperts, kLowRank };
 
 struct Numbers {
   uint32_t state = 1;
@@ -98,6 +98,13 @@ int exercise(const Path& path, int kernel, float* out) {
     path.grouped({weight, x.data(), chosen, products, kChoices, 2, 1});
     path.mix({products, weights, out, kChoices / 2, 2, kRows, 1});
     return kChoices / 2 * kRows;
+  }
+  if (kernel == kLowRank) {
+    const std::vector<uint16_t> factors = numbers.matrix(2 * 2 * kRankStep * kColumns);
+    const int32_t ranks[] = {kRankStep, kRankStep}, edges[] = {0, kRows}, chosen[] = {1, 0, 1, -1, 1};
+    std::fill_n(out, 5 * kRows, 0.f);
+    path.low_rank({factors.data(), factors.data(), ranks, edges, chosen, x.data(), out, kBfloat16, 5, 1, kRankStep, kRows, kColumns, 1});
+    return 5 * kRows;
   }
   return 0;
 }

@@ -65,6 +65,29 @@ ffi::Error grouped(Floats x, Stack stack, Ints chosen, ffi::Result<Floats> out, 
   return ffi::Error::Success();
 }
 
+ffi::Error low_rank(Floats, Floats x, ffi::AnyBuffer down, ffi::AnyBuffer up, Ints ranks, Ints edges, Int layer, Ints chosen,
+                    ffi::Result<Floats> out, std::string_view path, int32_t format, int32_t threads) {
+  const int layers = ranks.dimensions()[0], adapters = ranks.dimensions()[1], projections = ranks.dimensions()[2];
+  const int index = *layer.typed_data(), rank = up.dimensions()[2], rows = out->dimensions()[1], columns = x.dimensions()[1];
+  const size_t for_each_value = size_t(adapters) * rank * (format == kFloat32 ? 4 : 2);
+  const size_t down_bytes = for_each_value * projections * columns, up_bytes = for_each_value * rows;
+  if (!within(index, layers)) return invalid("layer", index);
+  if (rank % kRankStep || rank > kMaxRank) return invalid("rank", rank);
+  if (down.size_bytes() != layers * down_bytes || up.size_bytes() != layers * up_bytes) return invalid("size", up.size_bytes());
+  const LowRank call = {static_cast<char*>(down.untyped_data()) + index * down_bytes, static_cast<char*>(up.untyped_data()) + index * up_bytes,
+                        ranks.typed_data() + size_t(index) * adapters * projections, edges.typed_data(), chosen.typed_data(),
+                        x.typed_data(), out->typed_data(), Format(format), int(chosen.element_count()), projections, rank,
+                        rows, columns, resolve(threads)};
+  if (call.tokens != x.dimensions()[0] || call.tokens != out->dimensions()[0]) return invalid("count of tokens", call.tokens);
+  if (edges.element_count() != projections + 1 || call.edges[projections] != rows) return invalid("count of rows", rows);
+  for (int i = 0; i < call.tokens; ++i)
+    if (call.chosen[i] >= adapters) return invalid("adapter", call.chosen[i]);
+  for (int i = 0; i < adapters * projections; ++i)
+    if (!within(call.ranks[i], rank + 1)) return invalid("rank", call.ranks[i]);
+  resolve(path)->low_rank(call);
+  return ffi::Error::Success();
+}
+
 ffi::Error route(Floats logits, Int live, ffi::Result<Ints> chosen, ffi::Result<Floats> weights, std::string_view path,
                  bool renormalize) {
   const int tokens = logits.dimensions()[0], experts = logits.dimensions()[1], k = chosen->dimensions()[1];
@@ -208,6 +231,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_linear, linear,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_grouped, grouped,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Stack>().Arg<Ints>().Ret<Floats>()
                                   .Attr<std::string_view>("path").Attr<int32_t>("format").Attr<int32_t>("threads"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_low_rank, low_rank,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Ints>()
+                                  .Arg<Ints>().Arg<Int>().Arg<Ints>().Ret<Floats>().Attr<std::string_view>("path")
+                                  .Attr<int32_t>("format").Attr<int32_t>("threads"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxllm_route, route,
                               ffi::Ffi::Bind().Arg<Floats>().Arg<Int>().Ret<Ints>().Ret<Floats>()

@@ -13,6 +13,7 @@ constexpr int kGroup = 32;  // columns that share a scale
 constexpr int kPage = 16;   // tokens in a page of the KV cache
 constexpr int kStreams = 4;
 constexpr int kMaxHeadDim = 512;
+constexpr int kRankStep = 4, kMaxRank = 512;  // of the room for an adapter
 
 enum Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4, kMxfp4, kInt4Symmetric, kInt4Offset, kFormats };
 
@@ -92,6 +93,15 @@ inline std::vector<int32_t> by_matrix(const int32_t* chosen, int count) {
   std::stable_sort(places.begin(), places.end(), [=](int a, int b) { return chosen[a] < chosen[b]; });
   return places;
 }
+
+struct LowRank {
+  const void *down, *up;  // one layer: [adapters, projections, rank, columns] and [adapters, rank, rows]
+  const int32_t *ranks, *edges, *chosen;  // `edges` has the first row of each projection, and then `rows`
+  const float* x;
+  float* out;
+  Format format;  // kFloat32 or kBfloat16
+  int tokens, projections, rank, rows, columns, threads;
+};
 
 struct Route {
   const float* logits;
@@ -199,6 +209,7 @@ struct Path {
   void (*route)(const Route&);
   void (*mix)(const Mix&);
   void (*feed_back)(const Feedback&);
+  void (*low_rank)(const LowRank&);
 };
 
 extern const Path kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon;

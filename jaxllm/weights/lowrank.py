@@ -1,0 +1,156 @@
+"""An adapter that is kept apart from the weights: its factors by name, and as the stacks that the kernel takes."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxllm.base.declare import refuse
+from jaxllm.base.errors import InvalidArgument
+from jaxllm.kernels.interface import LowRank
+from jaxllm.mesh.plan import ShardPlan
+from jaxllm.mesh.rules import Axis
+from jaxllm.models.declarations import Declaration
+from jaxllm.models.decoder import Decoder
+from jaxllm.weights.declared import declared_tensors
+from jaxllm.weights.params import on_mesh
+from jaxllm.weights.slicing import _cuts, slot_count
+
+# By the name of the tensor that they change: A [rank, columns] and B [rows, rank]. The change is B @ A.
+Factors = Mapping[str, tuple[Any, Any]]
+Stacks = dict[str, LowRank]  # by `Declaration.name`
+
+ONLY_MERGED = "load it with adapter= (--adapter), which merges it into the weights"
+_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+?)\.lora_(?P<factor>[AB])(?:\.\w+)?\.weight")
+
+
+def adaptable(model: Decoder) -> list[Declaration]:
+    """The linear layers within the blocks, but for experts."""
+    return [d for d in model.declarations().values() if d.columns and d.place == "layers" and not d.experts]
+
+
+def adaptable_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
+    """[rows, columns] of each tensor of those."""
+    declared, layers = declared_tensors(model), range(model.config.num_hidden_layers)
+    names = (t.name.format(layer) for d in adaptable(model) for layer in d.among(layers) for t in d.tensors)
+    return {name: declared[name].shape for name in names}
+
+
+def match_factors(model: Decoder, arrays: Mapping[str, Any]) -> Factors:
+    """Pair arrays that have peft's names, and check their shapes. Their values are not read, so they may be traced."""
+    if not isinstance(arrays, Mapping) or not arrays or not all(isinstance(name, str) for name in arrays):
+        raise refuse(
+            "an adapter's arrays", "a mapping from peft's names, which end in lora_A.weight, to arrays", arrays
+        )
+    shapes, found = adaptable_shapes(model), dict[str, dict[str, tuple[str, Any]]]()
+    for key, array in arrays.items():
+        if not (match := _NAME.fullmatch(key)):
+            raise InvalidArgument(
+                f"the adapter has {key:.200}, and each name must end in lora_A.weight or lora_B.weight"
+            )
+        if (name := model.declared_name(match["module"] + ".weight")) is None:
+            continue
+        if name not in shapes:
+            close = difflib.get_close_matches(name[:200], shapes, n=1, cutoff=0)[0].removesuffix(".weight")
+            raise InvalidArgument(
+                f"the adapter has {key:.200}, which is no linear layer of a block; the nearest is {model.prefix}{close}"
+            )
+        if (other := found.setdefault(name, {}).setdefault(match["factor"], (key, array))[0]) != key:
+            raise InvalidArgument(f"the adapter has both {other} and {key}; give the arrays of one adapter")
+    for name, pair in found.items():
+        if len(pair) < 2:
+            raise InvalidArgument(f"the adapter has {next(iter(pair.values()))[0]} without its other factor; add it")
+        (rows, columns), rank = shapes[name], np.shape(pair["A"][1])[:1]
+        for (key, array), wanted in ((pair["A"], (*rank, columns)), (pair["B"], (rows, *rank))):
+            if (shape := tuple(np.shape(array))) != wanted or len(shape) != 2 or 0 in shape:
+                raise InvalidArgument(
+                    f"{key} has the shape {list(shape)}, but for this model lora_A must be [rank, {columns}] and "
+                    f"lora_B [{rows}, rank], with one rank"
+                )
+    return {name: (pair["A"][1], pair["B"][1]) for name, pair in found.items()}
+
+
+def abstract_stacks(model: Decoder, plan: ShardPlan, mesh: Mesh, adapters: int, rank: int, dtype: Any) -> Stacks:
+    """Room for so many adapters. Their factors are divided as the matrices are, so they need no exchange of their own."""
+
+    def stack(declaration: Declaration) -> LowRank:
+        def array(dtype: Any, *shape: int, last: Axis = ()) -> Any:
+            axes: list[Axis] = ["layers", *[()] * len(shape), last]
+            return on_mesh(mesh, (slot_count(declaration, plan), adapters, *shape), dtype, *axes, rules=plan.rules)
+
+        widths, columns = _widths(declaration, plan), declaration.columns or ""
+        down = array(dtype, len(widths), rank, plan.splits[columns].width, last=columns)
+        up = array(dtype, rank, sum(widths), last=declaration.rows[0])
+        return LowRank(down, up, array(np.int32, len(widths)), widths)
+
+    return {declaration.name: stack(declaration) for declaration in _held(model, plan)}
+
+
+def arrange(model: Decoder, plan: ShardPlan, factors: Factors, rank: int, xp: Any = np) -> Stacks:
+    """The whole float32 arrays of `abstract_stacks` for one adapter. With jax.numpy as `xp`, it is differentiable."""
+    sizes = model.axis_sizes()
+
+    def stack(declaration: Declaration) -> LowRank:
+        slots, columns = slot_count(declaration, plan), declaration.columns or ""
+        layers = [layer for own in plan.layers for layer in [*declaration.among(own), *[None] * slots][:slots]]
+        downs, ups, ranks = [], [], []
+        for tensor in declaration.tensors:
+            blank = np.zeros((0, sizes[columns])), np.zeros((sum(sizes[axis] for axis in tensor.axes), 0))
+            pairs = [factors.get(tensor.name.format(layer), blank) for layer in layers]
+            downs.append(xp.stack([_padded(xp, a, rank) for a, _ in pairs]))
+            ups.append(xp.stack([_padded(xp, b.T, rank) for _, b in pairs]))
+            ranks.append([len(a) for a, _ in pairs])
+        down = _take(xp, xp.stack(downs, axis=1), _column_sources(columns, plan))
+        up = _take(xp, xp.concatenate(ups, axis=2), _row_sources(declaration, plan))
+        return LowRank(down[:, None], up[:, None], np.array(ranks, np.int32).T[:, None], _widths(declaration, plan))  # type: ignore[arg-type]
+
+    return {declaration.name: stack(declaration) for declaration in _held(model, plan)}
+
+
+def _held(model: Decoder, plan: ShardPlan) -> list[Declaration]:
+    return [declaration for declaration in adaptable(model) if slot_count(declaration, plan)]
+
+
+def _widths(declaration: Declaration, plan: ShardPlan) -> tuple[int, ...]:
+    return tuple(sum(plan.splits[axis].width for axis in tensor.axes) for tensor in declaration.tensors)
+
+
+def _devices(axis: str, plan: ShardPlan) -> range:
+    """Those of a stage that hold different parts of an axis."""
+    return range(plan.shape.tensor if plan.rules.get(axis) else 1)
+
+
+def _column_sources(axis: str, plan: ShardPlan) -> np.ndarray:
+    """For each device's columns in turn, which of the tensor's they are. Padding is -1."""
+    split = plan.splits[axis]
+    return np.array([[*split.ranges[d], *[-1] * split.width][: split.width] for d in _devices(axis, plan)]).ravel()
+
+
+def _row_sources(declaration: Declaration, plan: ShardPlan) -> np.ndarray:
+    """The same for rows, which are counted through the fused tensors."""
+    firsts, total = {}, 0
+    for tensor in declaration.tensors:
+        firsts[tensor.name], total = total, total + sum(plan.splits[axis].size for axis in tensor.axes)
+    devices = _devices(declaration.rows[0], plan)
+    sources = np.full((len(devices), sum(_widths(declaration, plan))), -1)
+    for device in devices:
+        for cut in _cuts(list(declaration.tensors), plan, device, None):
+            for row, picked in cut.moves:
+                rows = firsts[cut.part.name] + np.array(cut.part.rows)[picked]
+                sources[device, row : row + len(rows)] = rows
+    return sources.ravel()
+
+
+def _padded(xp: Any, factor: Any, rank: int) -> Any:
+    factor = xp.asarray(factor, np.float32)
+    return factor if len(factor) == rank else xp.pad(factor, ((0, rank - len(factor)), (0, 0)))
+
+
+def _take(xp: Any, array: Any, sources: np.ndarray) -> jax.Array:
+    if np.array_equal(sources, range(array.shape[-1])):
+        return array
+    return xp.where(sources < 0, 0, xp.take(array, np.maximum(sources, 0), axis=-1))

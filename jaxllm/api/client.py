@@ -12,10 +12,12 @@ from jaxllm.api.methods import Methods
 from jaxllm.api.prompts import split_prompts
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire, wire_arrays
+from jaxllm.api.rpc.adapters import RemoteAdapters
 from jaxllm.api.rpc.connection import Connection
 from jaxllm.api.rpc.failover import Failover
 from jaxllm.api.rpc.options import DEFAULT_PORT, ClientOptions, FailoverOptions
 from jaxllm.api.rpc.outcomes import error_for
+from jaxllm.base.adapter_options import optional_adapter
 from jaxllm.base.declare import boolean, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.progress import Advance, no_progress
@@ -29,7 +31,7 @@ _BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
 _REPLY_INTERVAL = 1.0  # seconds of a whole answer that may be lost with its server
 
 
-class Client(Methods):
+class Client(Methods, RemoteAdapters):
     """A model served by `jaxllm serve`, with the arguments, results and errors of LLM. Threads may share one.
 
     `timeout` is the seconds that each prompt may take. `ca_file` has the certificates to trust, and implies `tls`.
@@ -58,14 +60,20 @@ class Client(Methods):
         else:
             self._connection = Connection(address, ClientOptions(**options))  # type: ignore[arg-type]
 
+    @property
+    def adapters(self) -> list[str]:
+        """The names that requests may give."""
+        return [adapter.name for adapter in self._status().adapters]
+
     def detokenize(self, token_ids: Sequence[int]) -> str:
         request = pb.DetokenizeRequest(token_ids=wire.pack_ids(token_ids, "token_ids"))
         return self._connection.call("Detokenize", request).text
 
-    def score(self, prompt: Any) -> Any:
+    def score(self, prompt: Any, *, adapter: str | None = None) -> Any:
         """How likely each token of a prompt is: a Score, or a list of them for a list of prompts."""
         prompts, many = split_prompts(prompt)
-        replies = self._connection.call_each("Score", [pb.ScoreRequest(**wire.pack_prompt(one)) for one in prompts])
+        requests = [pb.ScoreRequest(**wire.pack_prompt(one), adapter=optional_adapter(adapter)) for one in prompts]
+        replies = self._connection.call_each("Score", requests)
         scores = [Score(list(reply.token_ids), list(reply.logprobs), list(reply.is_greedy)) for reply in replies]
         return scores if many else scores[0]
 
@@ -75,6 +83,9 @@ class Client(Methods):
 
     def _status(self) -> pb.StatusResponse:
         return self._connection.call("Status", pb.StatusRequest())
+
+    def _call_all(self, method: str, request: Any) -> None:
+        self._connection.call_all(method, request)
 
     def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
         choices = [choice for ask in asks for choice in ask.choices()]
@@ -91,9 +102,13 @@ class Client(Methods):
     def _stream(self, ask: Ask) -> Generator[Chunk, None, None]:
         return self._chunks(_request(ask), ask.sampling)
 
-    def _tokenize(self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None) -> list[int]:
+    def _tokenize(
+        self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None, adapter: str | None
+    ) -> list[int]:
         special = boolean("add_special_tokens", special)
-        request = pb.TokenizeRequest(add_special_tokens=special, **_for_the_template(template_kwargs, tools))
+        request = pb.TokenizeRequest(
+            add_special_tokens=special, adapter=adapter, **_for_the_template(template_kwargs, tools)
+        )
         if isinstance(text, str):
             request.text = wire.pack_text(text, "text")
         elif is_chat(text):
@@ -102,8 +117,11 @@ class Client(Methods):
             raise refuse("text", "a string or a list of messages", text)
         return list(self._connection.call("Tokenize", request).token_ids)
 
-    def _embed(self, prompts: list[Any], pooling: str | None, normalize: bool, advance: Advance) -> list[np.ndarray]:
-        requests = [pb.EmbedRequest(**wire.pack_prompt(one), pooling=pooling, normalize=normalize) for one in prompts]
+    def _embed(
+        self, prompts: list[Any], pooling: str | None, normalize: bool, adapter: str | None, advance: Advance
+    ) -> list[np.ndarray]:
+        options: dict[str, Any] = {"pooling": pooling, "normalize": normalize, "adapter": adapter}
+        requests = [pb.EmbedRequest(**wire.pack_prompt(one), **options) for one in prompts]
         replies = self._connection.call_each("Embed", requests, advance)
         return [np.array(reply.embedding, np.float32) for reply in replies]
 

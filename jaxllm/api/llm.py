@@ -4,10 +4,12 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxllm.api.adapters import LocalAdapters
 from jaxllm.api.lockstep import Lockstep, collective, collective_call
 from jaxllm.api.methods import Methods
 from jaxllm.api.prompts import split_prompts
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
 
-class LLM(Methods, Training):
+class LLM(Methods, LocalAdapters, Training):
     """A model on a mesh of devices. Calls from several threads are safe, and share steps.
 
     Where the mesh spans several processes, all of them make the same calls, one at a time.
@@ -79,10 +81,11 @@ class LLM(Methods, Training):
         return self._engine.intake.detokenize(token_ids)
 
     @collective
-    def score(self, prompt: Prompt | Sequence[Prompt]) -> Any:
+    def score(self, prompt: Prompt | Sequence[Prompt], *, adapter: str | None = None) -> Any:
         """A Score with the log-probability of each token given those before it. A list of prompts gives a list."""
         prompts, many = split_prompts(prompt)
-        scores = [to_score(completion) for completion in self._answer(prompts, True, SCORING, {}, None, None)]
+        scoring = replace(SCORING, adapter=adapter)
+        scores = [to_score(completion) for completion in self._answer(prompts, True, scoring, {}, None, None)]
         return scores if many else scores[0]
 
     def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
@@ -97,11 +100,16 @@ class LLM(Methods, Training):
 
         return chunks()
 
-    def _tokenize(self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None) -> list[int]:
-        return self._engine.intake.tokenize(text, special, template_kwargs, tools)
+    def _tokenize(
+        self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None, adapter: str | None
+    ) -> list[int]:
+        intake = self._engine.intake
+        return intake.with_adapter(intake.adapters.find(adapter)).tokenize(text, special, template_kwargs, tools)
 
-    def _embed(self, prompts: list[Any], pooling: str | None, normalize: bool, advance: Advance) -> list[np.ndarray]:
-        requests = [Embedding(self._engine.intake, prompt, pooling, normalize) for prompt in prompts]
+    def _embed(
+        self, prompts: list[Any], pooling: str | None, normalize: bool, adapter: str | None, advance: Advance
+    ) -> list[np.ndarray]:
+        requests = [Embedding(self._engine.intake, prompt, pooling, normalize, adapter=adapter) for prompt in prompts]
         return [vector for (vector,) in run_all(self._engine, requests, advance)]
 
     @collective

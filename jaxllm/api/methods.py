@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxllm.api.lockstep import collective
 from jaxllm.api.prompts import answers_each, samplings, split_conversations, split_prompts
+from jaxllm.base.adapter_options import optional_adapter
 from jaxllm.base.arrays import split_arrays
 from jaxllm.base.declare import boolean, one_of, real, refuse
 from jaxllm.base.errors import Aborted, InvalidArgument
@@ -110,9 +111,10 @@ class Methods(Closing):
         *,
         template_kwargs: TemplateKwargs = None,
         tools: ToolList = None,
+        adapter: str | None = None,
     ) -> list[int]:
         """The ids of a text, or of a conversation as `chat` would send it."""
-        return self._tokenize(text, add_special_tokens, template_kwargs, read_tools(tools))
+        return self._tokenize(text, add_special_tokens, template_kwargs, read_tools(tools), optional_adapter(adapter))
 
     @collective
     def embeddings(
@@ -121,6 +123,7 @@ class Methods(Closing):
         *,
         pooling: str | None = None,
         normalize: bool = True,
+        adapter: str | None = None,
         progress: bool | None = None,
     ) -> np.ndarray:
         """float32 [texts, hidden], or [hidden] for one text: the final hidden states, pooled, with a length of 1.
@@ -130,29 +133,31 @@ class Methods(Closing):
         prompts, many = split_prompts(texts)
         pooling = None if pooling is None else one_of(*POOLINGS)("pooling", pooling)
         with call_progress("Embedding", len(prompts), progress) as advance:
-            vectors = self._embed(prompts, pooling, boolean("normalize", normalize), advance)
+            vectors = self._embed(prompts, pooling, boolean("normalize", normalize), optional_adapter(adapter), advance)
         return np.stack(vectors) if many else vectors[0]
 
     @collective
-    def logits(self, token_ids: Any) -> Any:
+    def logits(self, token_ids: Any, *, adapter: str | None = None) -> Any:
         """float32 [tokens, vocab]."""
-        return self.head(_forward(self._run, token_ids, None, False, ids=True))
+        return self.head(_forward(self._run, token_ids, None, False, adapter, ids=True))
 
     @collective
     def embed(self, token_ids: Any) -> Any:
         """The input embeddings [tokens, width]: what layer 0 takes in place of the ids."""
-        return _forward(self._run, token_ids, range(0), False, ids=True)
+        return _forward(self._run, token_ids, range(0), False, None, ids=True)
 
     @collective
-    def forward(self, x: Any, layers: range | None = None, all_layers: bool = False) -> Any:
+    def forward(
+        self, x: Any, layers: range | None = None, all_layers: bool = False, *, adapter: str | None = None
+    ) -> Any:
         """Run ids (from layer 0) or hidden states through a range of layers. The final norm is not applied.
 
         `all_layers` stacks the input and each layer's output along a new first axis.
         """
-        return _forward(self._run, x, layers, all_layers)
+        return _forward(self._run, x, layers, all_layers, adapter)
 
     @collective
-    def backward(self, x: Any, grad: Any, layers: range | None = None) -> Any:
+    def backward(self, x: Any, grad: Any, layers: range | None = None, *, adapter: str | None = None) -> Any:
         """The gradient with respect to hidden states x, given `grad`, that with respect to `forward(x, layers)`."""
         layers, (inputs, many) = _layers(layers), split_arrays(x, "x")
         xs, grads = (
@@ -160,7 +165,8 @@ class Methods(Closing):
         )
         if len(xs) != len(grads):
             raise InvalidArgument(f"x has {len(xs)} sequences, but grad has {len(grads)}; give one for each")
-        results = iter(self._run([Pass(x, layers, grad=grad) for x, grad in zip(xs, grads, strict=True)]))
+        pairs, adapter = zip(xs, grads, strict=True), optional_adapter(adapter)
+        results = iter(self._run([Pass(x, layers, grad=grad, adapter=adapter) for x, grad in pairs]))
         gradients = [one.like(one.join(results)[0]) for one in inputs]
         return gradients if many else gradients[0]
 
@@ -184,13 +190,16 @@ class Methods(Closing):
         *,
         timeout: float = SESSION_TIMEOUT,
         idle_timeout: float = SESSION_IDLE_TIMEOUT,
+        adapter: str | None = None,
     ) -> "Session":
         """`forward` for one sequence, with its KV cache kept between calls. `layers` is the default of those calls.
 
         A call waits up to `timeout` seconds for its turn and its pages. After `idle_timeout` with none, they are freed.
         """
         seconds = session_seconds("timeout", timeout), session_seconds("idle_timeout", idle_timeout)
-        return Session(_layers(layers), *self._open_session(*seconds), getattr(self, "_engine", None))
+        return Session(
+            _layers(layers), optional_adapter(adapter), *self._open_session(*seconds), getattr(self, "_engine", None)
+        )
 
     def _answer(
         self,
@@ -221,12 +230,12 @@ class Methods(Closing):
 
     @abc.abstractmethod
     def _tokenize(
-        self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None
+        self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None, adapter: str | None
     ) -> list[int]: ...
 
     @abc.abstractmethod
     def _embed(
-        self, prompts: list[Any], pooling: str | None, normalize: bool, advance: Advance
+        self, prompts: list[Any], pooling: str | None, normalize: bool, adapter: str | None, advance: Advance
     ) -> list[np.ndarray]: ...
 
     @abc.abstractmethod
@@ -243,16 +252,21 @@ class Session(Closing):
     """A sequence whose KV cache stays on the devices. Each layer counts its own tokens."""
 
     def __init__(
-        self, layers: range | None, run: Callable[[Pass], list[np.ndarray]], close: Callable[[], None], engine: object
+        self,
+        layers: range | None,
+        adapter: str | None,
+        run: Callable[[Pass], list[np.ndarray]],
+        close: Callable[[], None],
+        engine: object,
     ) -> None:
-        self._layers, self._run_one, self._engine = layers, run, engine
+        self._layers, self._adapter, self._run_one, self._engine = layers, adapter, run, engine
         self._close = weakref.finalize(self, close)
         self._turn = threading.Lock()
 
     @collective
     def forward(self, x: Any, layers: range | None = None, all_layers: bool = False) -> Any:
         """Run the sequence's next tokens through the layers, and return the hidden states of those tokens."""
-        return _forward(self._run, x, self._layers if layers is None else layers, all_layers)
+        return _forward(self._run, x, self._layers if layers is None else layers, all_layers, self._adapter)
 
     def close(self) -> None:
         self._close()
@@ -266,12 +280,13 @@ class Session(Closing):
             return [self._run_one(passes[0])]
 
 
-def _forward(run: Run, x: Any, layers: Any, all_layers: bool, ids: bool = False) -> Any:
+def _forward(run: Run, x: Any, layers: Any, all_layers: bool, adapter: str | None, ids: bool = False) -> Any:
     layers, all_layers = _layers(layers), boolean("all_layers", all_layers)
     inputs, many = split_arrays(x, "token_ids" if ids else "x")
     if ids and any(one.values.dtype.kind not in "iu" for one in inputs):
         raise refuse("token_ids", "a list of integer token ids", x)
-    results = iter(run([Pass(sequence, layers, all_layers) for one in inputs for sequence in one.sequences()]))
+    sequences, adapter = [sequence for one in inputs for sequence in one.sequences()], optional_adapter(adapter)
+    results = iter(run([Pass(sequence, layers, all_layers, adapter=adapter) for sequence in sequences]))
     outputs = []
     for one in inputs:
         states = one.join(results)

@@ -17,7 +17,7 @@ Check = Callable[[str, Any], Any]  # (name, value) -> the value in its usual for
 
 def option(default: Any, help: str, check: Check, flag: type | None = str, checks_none: bool = False) -> Any:
     """A dataclass field. `flag` is the type of its command-line value: `dict` is JSON, and a `list`
-    of strings or a `tuple` of integers is given by repeating the flag.
+    of strings or a `tuple` of integers is given by repeating the flag, as is a `Mapping` of NAME=VALUE.
 
     None stands for the default, unless `checks_none` leaves its meaning to the check.
     """

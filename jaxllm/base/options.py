@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from jaxllm.base.adapter_options import MAX_ADAPTER_RANK, MAX_ADAPTERS, named_adapters
 from jaxllm.base.declare import boolean, check_fields, integer, one_of, option, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import parse_mesh
@@ -105,6 +106,16 @@ class Options:
     tokenizer: str | None = option(None, "A hub id or folder to take the tokenizer from.", _text)
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.", _text)
     adapter: str | None = option(None, "A PEFT LoRA folder or hub id to merge into the weights.", _text)
+    adapters: Any = option(None, "A LoRA adapter that requests may name, as NAME=SOURCE.", named_adapters, Mapping)
+    max_adapters: int | None = option(
+        None, "Most adapters that run at once: by default 8. Others take turns.", integer(1, MAX_ADAPTERS), int
+    )
+    max_adapter_rank: int | None = option(
+        None,
+        "Make room for adapters up to this rank. By default 16, or what those in adapters need.",
+        integer(1, MAX_ADAPTER_RANK),
+        int,
+    )
     speculate: bool = option(
         True, "Check several guessed tokens in one step, where that is faster. The text stays the same.", boolean, bool
     )

@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _EXPECTED = {
     list: "text, or a list of texts",
     tuple: "a list of whole numbers",
     dict: "a mapping with no repeated key",
+    Mapping: "a mapping from names to texts",
 }
 
 
@@ -92,6 +94,10 @@ def _default(flag: Flag, key: str, value: Any) -> Any:
 
 
 def _words(kind: type, value: Any) -> Any:
+    if kind is Mapping:
+        if isinstance(value, Pairs) and all(isinstance(text, str) for _, text in value):
+            value = [f"{name}={text}" for name, text in value]
+        return _words(list, value)
     if isinstance(value, Pairs):
         if kind is not dict or len(dict(value)) < len(value):
             raise TypeError

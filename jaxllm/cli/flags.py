@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -56,8 +56,8 @@ def _flag(field: dataclasses.Field) -> Callable[[Any], Any]:
         text += f"  [default: {field.default}]"
     if kind is bool:
         return option(f"--{name}/--no-{name}", default=None, help=text)
-    if kind in (list, tuple):
-        return option(f"--{name}", type=str if kind is list else int, multiple=True, help=f"{text} Repeatable.")
+    if kind in (list, tuple, Mapping):
+        return option(f"--{name}", type=int if kind is tuple else str, multiple=True, help=f"{text} Repeatable.")
     if kind is dict:
         return option(f"--{name}", type=_json, metavar="JSON", help=text)
     return option(f"--{name}", type=kind, help=text)

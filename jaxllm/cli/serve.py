@@ -1,11 +1,13 @@
 """jaxllm serve"""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import click
 
 from jaxllm.api.rpc.options import key_from_environment
+from jaxllm.base.adapter_options import DEFAULT_SLOTS
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.options import Options, Serving
 from jaxllm.cli.config import config_flag
@@ -30,10 +32,15 @@ def command(positional: str | None, **values: Any) -> int:
     LogOptions(**given(LogOptions, values)).apply()
 
     from jaxllm.runner.startup import start_engine
+    from jaxllm.serve.adapters import check_not_the_model
     from jaxllm.serve.server import serve
 
     options = model_options(values, positional)
     server = ServerOptions(**key_from_environment() | given(ServerOptions, values))
+    for name, _ in options.adapters or ():
+        check_not_the_model(name, server.served_model_name or options.model)
+    if server.allow_adapters_from:
+        options = replace(options, max_adapters=options.max_adapters or DEFAULT_SLOTS)
     serving = Serving(server.max_queue, server.queue_timeout)
     fixed, leading = given(ClusterOptions, values), given(LeaderOptions, values)
     if leading:

@@ -21,6 +21,7 @@ from jaxllm.cluster.messages import (
     Dismissed,
     Draft,
     Heartbeat,
+    LoadAdapter,
     Order,
     Ready,
     Result,
@@ -33,6 +34,7 @@ from jaxllm.mesh.net.channel import BadMessage, Channel
 
 log = logging.getLogger(__name__)
 
+_CALLS = Step, Collect, Draft, LoadAdapter
 _REPORT_DELAY = 0.5  # seconds; if a failure comes from another member's death, the leader should hear of that first
 
 
@@ -87,14 +89,14 @@ def follow(
             log.error("the runner failed: %s", with_public_urls(f"{error}{trace}"))
             channel.send(failure(error))
             while True:  # until the leader closes the channel, which tells that it has read the report
-                channel.receive(Step, Collect, Draft)
+                channel.receive(*_CALLS)
 
 
 def _repeat_calls(runner: Runner, channel: Channel, timed: Callable[[float], None]) -> None:
     busy = 0.0
     while True:
         try:
-            message = channel.receive(Step, Collect, Draft)
+            message = channel.receive(*_CALLS)
         except BadMessage:
             raise
         except OSError:
@@ -102,6 +104,9 @@ def _repeat_calls(runner: Runner, channel: Channel, timed: Callable[[float], Non
         if isinstance(message, Draft):
             check_step(channel, message.step)
             channel.send(Result(runner.draft(message.step)))
+            continue
+        if isinstance(message, LoadAdapter):
+            runner.load_adapter(message.slot, message.factors)
             continue
         began = time.perf_counter()
         if isinstance(message, Step):

@@ -116,8 +116,9 @@ class Formation:
         seats = self.assignment.seats
         host, devices = seats[0].address, tuple(seat.devices for seat in seats)
         coordinator = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        # Workers tokenize nothing, and get the adapter from here, so they need not see either's URL.
-        options = asdict(replace(self.assignment.options, tokenizer=None, chat_template=None, adapter=None))
+        # Workers tokenize nothing, and get adapters from here, so they need not see the URL of either.
+        sent = replace(self.assignment.options, tokenizer=None, chat_template=None, adapter=None, adapters=None)
+        options = asdict(sent)
         options["max_context"] = self._recipe.context or options["max_context"]
         rest = devices, self._recipe.digest, max(self._deadline - time.monotonic(), 0), survey, self.purpose
         for index, seat in enumerate(seats):

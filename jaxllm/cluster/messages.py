@@ -1,7 +1,7 @@
 """What a leader and its members tell each other. The first message on a channel says which kind of channel it is.
 
 control   Offer, then Heartbeat and Order in turn; Signalled from the member, or Dismissed from the leader
-steps     Attach, (FreePort, Build, (Surveyed, Build,)) Ready, then Step, Collect, Draft and Result; or Failed
+steps     Attach, (FreePort, Build, (Surveyed, Build,)) Ready, then the calls of a Runner and Results; or Failed
 inquiry   Inquiry, then Following
 file      Read, then Results, or Failed
 
@@ -16,7 +16,7 @@ from msgspec import Meta
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
 from jaxllm.base.sizes import format_size
-from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
+from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Factors, Limits, Output, Step
 from jaxllm.mesh.hosts import describe_error
 from jaxllm.mesh.net.channel import Channel, Message, Natural
 from jaxllm.mesh.net.peers import Culprit
@@ -166,7 +166,7 @@ class Ready(Message, frozen=True):
     def __post_init__(self) -> None:
         limits, layout = self.limits, self.limits.layout
         sizes = limits.pages, limits.max_context, limits.max_running, limits.max_step_tokens, limits.stages
-        optional = limits.draft_context, limits.short_length, *astuple(layout)
+        optional = limits.draft_context, limits.short_length, limits.adapters, limits.adapter_rank, *astuple(layout)
         in_range = min(sizes) > 0 and min(optional) >= 0 and max(*sizes, *optional) < 2**31
         tables = 0 < layout.tables <= limits.pages and (layout.full or not limits.draft_context)
         if not (in_range and tables and bool(layout.window) == bool(layout.sliding)):
@@ -189,6 +189,11 @@ class Draft(Message, frozen=True):
     """To the first runner alone, which answers at once."""
 
     step: Step
+
+
+class LoadAdapter(Message, frozen=True):
+    slot: Natural
+    factors: Factors
 
 
 class Result(Message, frozen=True):

@@ -29,13 +29,14 @@ from jaxllm.cluster.messages import (
     Draft,
     Failed,
     FreePort,
+    LoadAdapter,
     Ready,
     Result,
     Surveyed,
     check_result,
 )
 from jaxllm.engine.engine import MeshLost
-from jaxllm.engine.step import Description, Limits, Runner, Step
+from jaxllm.engine.step import Description, Factors, Limits, Runner, Step
 from jaxllm.mesh.net.channel import BadMessage, Channel, encode
 
 T = TypeVar("T")
@@ -136,6 +137,13 @@ class RemoteRunner:
             return self.locally(self._local.draft, step)
         self.send(0, Draft(step))
         return self._result_of(step)
+
+    def load_adapter(self, slot: int, factors: Factors) -> None:
+        frame = encode(LoadAdapter(slot, factors))
+        for index in self._channels:
+            self.send(index, frame)
+        if self._local:
+            self.locally(self._local.load_adapter, slot, factors)
 
     def close(self) -> None:
         """A local runner is left open: its process is about to exit, and a step in flight may never end."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from jaxllm.engine.adapters import AdapterSlots
 from jaxllm.engine.pages import pages_for
 from jaxllm.engine.step import ARRAYS, Limits, Output, Step
 
@@ -29,8 +30,10 @@ class Piece:
 
 
 class MicroBatch:
-    def __init__(self, kind: Kind, limits: Limits, lane: int = 0, for_draft: bool = False) -> None:
-        self.kind, self.limits, self.lane, self._for_draft = kind, limits, lane, for_draft
+    def __init__(
+        self, kind: Kind, limits: Limits, lane: int = 0, for_draft: bool = False, slots: AdapterSlots | None = None
+    ) -> None:
+        self.kind, self.limits, self.lane, self._for_draft, self._slots = kind, limits, lane, for_draft, slots
         self.pieces: list[Piece] = []
         self.lengths = dict.fromkeys(ARRAYS, 0)  # how many entries the pieces have given each array
         self._parts: dict[str, list[Any]] = {name: [] for name in ARRAYS}
@@ -55,6 +58,8 @@ class MicroBatch:
             entries["sliding_tables"] = [pages.sliding_row(start, stop)]
         if self.limits.short_length:
             entries["long"] = [request.long]
+        if self.limits.adapters and self._slots:
+            entries["adapters"] = [self._slots[request.adapter] + 1 if request.adapter else 0]
         results = "rows" if self.kind.output == Output.SAMPLES else "tokens"
         first = self.lengths[results]
         for name in [name for name, part in entries.items() if len(part)]:  # what raises must leave no part behind

@@ -22,8 +22,18 @@ POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 class Embedding(Request):
     """Its sink gets a float32 vector."""
 
-    def __init__(self, intake: Intake, prompt: Any, pooling: str | None, normalize: bool, name: str = "prompt") -> None:
+    def __init__(
+        self,
+        intake: Intake,
+        prompt: Any,
+        pooling: str | None,
+        normalize: bool,
+        name: str = "prompt",
+        adapter: str | None = None,
+    ) -> None:
         super().__init__(Kind(0, intake.config.num_hidden_layers, Output.FINAL))
+        self.adapter = intake.adapters.find(adapter)
+        intake = intake.with_adapter(self.adapter)
         self._pooling = intake.default_pooling() if pooling is None else one_of(*POOLINGS)("pooling", pooling)
         self._normalize = boolean("normalize", normalize)
         self.tokens = intake.chat_ids(prompt) if is_chat(prompt) else intake.prompt_ids(prompt, name)

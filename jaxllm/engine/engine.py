@@ -13,6 +13,7 @@ from functools import partial
 from typing import TypeVar
 
 from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable, as_jaxllm_error
+from jaxllm.engine.adapters import AdapterSlots
 from jaxllm.engine.batch import MicroBatch
 from jaxllm.engine.drafts.speculator import Plan, Speculator
 from jaxllm.engine.handover import Handover, Others
@@ -179,6 +180,10 @@ class Engine:
         """Empty the prefix cache, for new weights. Call it through `between_steps`."""
         self._scheduler.forget_prefixes()
 
+    def forget_adapters(self) -> None:
+        """For a runner that has made new slots for them. Call it through `between_steps`."""
+        self._scheduler.limits, self._scheduler.slots = self.runner.limits, AdapterSlots(self.runner.limits.adapters)
+
     def load(self) -> Load:
         scheduler = self._scheduler
         pool, limits, running = scheduler.pool, scheduler.limits, len(scheduler.running)
@@ -242,6 +247,9 @@ class Engine:
                     return True  # the others may run at the next turn
                 break
             self._in_flight.append(batch)
+            while unloaded := self._scheduler.slots.unloaded:
+                slot, adapter = unloaded.popitem()
+                self.runner.load_adapter(slot, adapter.factors)
             self.runner.submit(step)
         if not self._in_flight:
             return False

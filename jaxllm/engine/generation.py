@@ -128,14 +128,14 @@ class Generation(Request):
         """A request that only puts this one's tokens so far into an engine's prefix cache."""
         sampling = Sampling(max_tokens=0, cache_salt=self.sampling.cache_salt, priority=self.priority)
         ahead = Generation(self.kind, self.tokens.copy(), sampling, len(self.tokens), ())
-        ahead.counted = False
+        ahead.counted, ahead.adapter = False, self.adapter
         return ahead
 
     def page_keys(self, count: int) -> list[bytes]:
         """What the prefix cache calls its first `count` pages."""
-        keys = self._page_keys
+        keys, adapter = self._page_keys, self.adapter.digest if self.adapter else b""
         while (page := len(keys)) < count:
-            previous = keys[-1] if page else root_key(self.sampling.cache_salt, self.long)
+            previous = keys[-1] if page else root_key(self.sampling.cache_salt, self.long, adapter)
             keys.append(page_key(previous, self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]))
         return keys[:count]
 

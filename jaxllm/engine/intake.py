@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxllm.base.abandon import check_abandoned
 from jaxllm.base.declare import boolean, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.lists import as_ids
+from jaxllm.engine.adapters import Adapter, Adapters
 from jaxllm.engine.adjustments import bias_table
 from jaxllm.engine.batch import Kind
 from jaxllm.engine.constraints.compiler import Compiler
@@ -80,6 +81,7 @@ class Intake:
     max_context: int
     seeds: random.Random | None = None  # for requests without one, where several processes must draw alike
     default_pooling: Callable[[], str] = lambda: "mean"  # asked only for embeddings, as it may read a file
+    adapters: Adapters = field(default_factory=Adapters)
 
     @cached_property
     def compiler(self) -> Compiler | None:
@@ -97,6 +99,19 @@ class Intake:
 
     def generations(self, ask: Ask) -> Iterator[Generation]:
         """n for the first prompt, then n for the second. The options are checked once, and so is each prompt."""
+        adapter = self.adapters.find(ask.sampling.adapter)
+        for generation in self.with_adapter(adapter)._generations(ask):
+            generation.adapter = adapter
+            yield generation
+
+    def with_adapter(self, adapter: Adapter | None) -> "Intake":
+        """With its tokenizer and chat template, if it has its own."""
+        if adapter and adapter.tokenizer:
+            adapter.intake = adapter.intake or replace(self, tokenizer=adapter.tokenizer)
+            return adapter.intake
+        return self
+
+    def _generations(self, ask: Ask) -> Iterator[Generation]:
         prompts, sampling, vocab_size = ask.prompts, ask.sampling, self.config.vocab_size
         self.token_ids(sampling.stop_token_ids, "stop_token_ids")
         self.token_ids(list(sampling.logit_bias or ()), "logit_bias")

@@ -14,9 +14,10 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def root_key(salt: str | None, long: bool) -> bytes:
+def root_key(salt: str | None, long: bool, adapter: bytes = b"") -> bytes:
     """What comes before a first page. Being personalised, it is never the key of some tokens."""
     key = b"" if salt is None else hashlib.blake2b(salt.encode(), digest_size=16, person=b"salt").digest()
+    key = hashlib.blake2b(key + adapter, digest_size=16, person=b"adapter").digest() if adapter else key
     return hashlib.blake2b(key, digest_size=16, person=b"long").digest() if long else key
 
 

@@ -117,8 +117,15 @@ class Pass:
     all_layers: bool = False
     head: bool = False  # x is the last layer's output, and its logits are wanted
     grad: np.ndarray | None = None  # of the layers' output, if the gradient of x is wanted
+    adapter: str | None = None
 
     def request(self, intake: Intake, pinned: Pinned | None = None) -> Request:
+        request, kept = self._request(intake, pinned), pinned.adapters if pinned else {}
+        if self.adapter is not None and (adapter := kept.get(self.adapter) or intake.adapters.find(self.adapter)):
+            request.adapter = kept[self.adapter] = adapter
+        return request
+
+    def _request(self, intake: Intake, pinned: Pinned | None) -> Request:
         config, count = intake.config, intake.config.num_hidden_layers
         if self.head:
             hidden = _hidden(self.x, "hidden", config.hidden_size)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument, JaxllmError
+from jaxllm.engine.adapters import Adapter
 from jaxllm.engine.batch import Kind, MicroBatch
 from jaxllm.engine.tables import PageTables
 
@@ -24,6 +25,7 @@ class Pinned:
     seen: Counter[int] = field(default_factory=Counter)  # how many tokens each layer has run
     last_used: float = field(default_factory=time.monotonic)
     error: JaxllmError | None = None  # why it can no longer be used
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # as they were when it first named them
 
 
 class Request(abc.ABC):
@@ -35,6 +37,7 @@ class Request(abc.ABC):
     """
 
     pinned: Pinned | None = None
+    adapter: Adapter | None = None
     uses_pages = True
 
     def __init__(self, kind: Kind, priority: int = 0) -> None:

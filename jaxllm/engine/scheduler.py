@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 import numpy as np
 
+from jaxllm.engine.adapters import AdapterSlots
 from jaxllm.engine.batch import MicroBatch, Piece
 from jaxllm.engine.drafts.speculator import Plan, Speculator
 from jaxllm.engine.generation import MAX_DRAFT, Generation
@@ -28,6 +29,7 @@ class Scheduler:
     def __init__(self, limits: Limits, prefix_cache: bool, speculator: Speculator | None) -> None:
         self.limits, self.speculator = limits, speculator
         self.pool = PagePool(limits.pages)
+        self.slots = AdapterSlots(limits.adapters)
         self.waiting = Queue()
         self.running: list[Request] = []  # in the order that they started
         self.set_aside: list[Request] = []
@@ -87,6 +89,7 @@ class Scheduler:
         for request in reversed(self.running):
             self._requeue(request)
         self.limits, self.speculator, self.pool, self.running = limits, speculator, PagePool(limits.pages), []
+        self.slots = AdapterSlots(limits.adapters)
 
     def schedule(self) -> MicroBatch | None:
         """The next step, or None if nothing can run until one is collected.
@@ -104,10 +107,12 @@ class Scheduler:
             return None
         lane = self._turn % self.limits.stages
         if suspect := next((request for request in ready if request in self.suspects.alone), None):
-            batch = MicroBatch(suspect.kind, self.limits, lane)
+            batch = MicroBatch(suspect.kind, self.limits, lane, slots=self.slots)
             self._give(batch, suspect, others=bool(self.waiting))
         else:
-            batch = MicroBatch(min(ready, key=lambda request: request.last_step).kind, self.limits, lane)
+            batch = MicroBatch(
+                min(ready, key=lambda request: request.last_step).kind, self.limits, lane, slots=self.slots
+            )
             self._fill(batch, [request for request in ready if request.kind == batch.kind])
         if not batch.pieces:
             return None
@@ -249,6 +254,12 @@ class Scheduler:
         request.blocked_since = (request.blocked_since or time.monotonic()) if blocked else None
         return blocked
 
+    def _has_slot(self, request: Request) -> bool:
+        """For its adapter. If not, no later request starts, or those of the adapters in use could keep it out."""
+        found = not request.adapter or self.slots.take(request.adapter, (other.adapter for other in self.running))
+        self.short_of_pages |= not found
+        return found
+
     def _reserve(self) -> list[Request]:
         """Give the running requests pages for their next tokens, and return those that can go on."""
         ready, index = [], 0
@@ -256,7 +267,7 @@ class Scheduler:
         while index < len(self.running):
             request = self.running[index]
             index += 1
-            if request is doomed or (left := self._left(request)) <= 0:
+            if request is doomed or (left := self._left(request)) <= 0 or not self._has_slot(request):
                 continue
             missing = request.pages.missing(request.scheduled + left) if request.uses_pages else 0
             in_doubt = missing > self.pool.free or request.blocked_since
@@ -297,7 +308,8 @@ class Scheduler:
     def _admit(self) -> list[Request]:
         """Start the first waiting request, if there are pages to take it through all of its input."""
         while self.waiting and not self.short_of_pages and len(self.running) < self.limits.max_running:
-            request = self.waiting.first()
+            if not self._has_slot(request := self.waiting.first()):
+                break
             try:
                 request.choose_rope(self.limits.short_length)
                 length = request.schedulable(False)

@@ -13,6 +13,9 @@ from jaxllm.engine.sampling import MAX_BIASES, MAX_LOGPROBS
 
 PAGE_SIZE = 16
 
+# An adapter's float32 A [rank, columns] and B [rows, rank], by the name of the tensor to which it adds B @ A.
+Factors = dict[str, tuple[np.ndarray, np.ndarray]]
+
 # A token whose logits are needed. The fields are all four bytes wide, so a runner can move a table as int32.
 ROW = np.dtype(
     [
@@ -113,6 +116,7 @@ class Step:
     # Like `page_tables`, but from the oldest block that the sequence's first token in this step sees.
     sliding_tables: np.ndarray = _optional(np.int32, "sequences", "sliding_pages")
     long: np.ndarray = _optional(np.int32, "sequences")  # 1 for those that take LongRoPE's long factors
+    adapters: np.ndarray = _optional(np.int32, "sequences")  # each one's slot, counted from 1; 0 for none
 
 
 ARRAYS: dict[str, ArraySpec] = {each.name: each.metadata["spec"] for each in fields(Step) if each.metadata}
@@ -148,6 +152,8 @@ class Limits:
     draft_context: int = 0  # the positions that its draft model takes; 0 without one
     layout: PageLayout = ONE_TABLE
     short_length: int = 0  # the most tokens in a sequence with LongRoPE's short factors; 0 without LongRoPE
+    adapters: int = 0  # slots for them
+    adapter_rank: int = 0
 
     def tokens_in(self, pages: int) -> int:
         """So many pages are the memory of this many tokens in every layer."""
@@ -203,5 +209,8 @@ class Runner(Protocol):
 
     def draft(self, step: Step) -> np.ndarray:
         """Run a step on the draft model at once, and return its samples. Only the mesh's first process takes part."""
+
+    def load_adapter(self, slot: int, factors: Factors) -> None:
+        """For the steps that follow. Steps in flight that name this slot may get either adapter."""
 
     def close(self) -> None: ...

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxllm.base.mesh_shape import AXES, MeshShape
 from jaxllm.base.options import Options
-from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, Description
+from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, Description, Limits
 from jaxllm.kernels.formats import FORMATS
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
@@ -24,6 +24,7 @@ from jaxllm.mesh.select import select_links
 from jaxllm.planning.footprint import quantization
 from jaxllm.planning.paging import choose_layout
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
+from jaxllm.runner.adapters import abstract_adapters
 from jaxllm.runner.compile_cache import enable_compile_cache, replace_damaged_entries
 from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.draft import DraftRunner
@@ -73,16 +74,18 @@ def build_runner(opened: OpenedModel, serving: bool, lent: Lent | None = None) -
     network = replace(network, layout=choose_layout(config, network.plan.layers, drafting=draft_context > 0))
     shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
     scratch = 0 if platform == "cpu" else scratch_bytes(replace(options, kernels=kernels), config, network.plan)
+    slots: dict[str, Any] = {"adapters": options.max_adapters or 0, "adapter_rank": options.max_adapter_rank or 0}
+    scratch += _bytes(abstract_adapters(network, Limits(1, 1, 1, 1, **slots)))
     room = min(hosts.gather(_kv_room(network, params, draft, lent.memory if lent else None, scratch)))
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving, network.layout)
-    limits = replace(limits, draft_context=min(draft_context, limits.max_context))
+    limits = replace(limits, draft_context=min(draft_context, limits.max_context), **slots)
     placement = tuple(map(len, network.plan.layers)), tuple(device.process_index for device in mesh.devices.flat)
     held = quantization(config, options)
     description = Description(str(shape), kernels, platform, held, *placement, network.kv_format)
     network.links.connect()
 
     def start() -> DeviceRunner:
-        untouched, alone = bool(lent) and kernels == "native", replace(limits, stages=1, layout=ONE_TABLE)
+        untouched, alone = bool(lent) and kernels == "native", replace(limits, stages=1, layout=ONE_TABLE, adapters=0)
         small = DeviceRunner(*draft, alone, description, None, untouched) if draft else None
         drafter = DraftRunner(small, small.network.model.config, config) if small else None
         runner = DeviceRunner(network, params, limits, description, drafter, untouched)
@@ -140,13 +143,14 @@ def _kv_room(network: Network, params: Params, draft: Loaded | None, memory: int
     A CPU worker goes by the `memory` that it offered alone. Another mesh may still hold some, and the same answer each
     time means the same programs.
     """
-    free = memory if memory is not None and network.platform == "cpu" else max(free_memory(network.mesh) - scratch, 0)
+    cpu = network.platform == "cpu"
+    free = memory if memory is not None and cpu else max(free_memory(network.mesh) - scratch, 0)
     if memory is not None:
         # The layer slots that a short stage leaves empty take no memory on a CPU.
         stage = np.argwhere(network.mesh.devices == network.mesh.local_devices[0])[0, 0]
         used = len(network.plan.layers[stage]) / network.plan.slots if network.platform == "cpu" else 1
         weights = used * _bytes(params) + (_bytes(draft[1]) if draft else 0)
-        free = min(free, max(int(memory / len(network.mesh.local_devices) - weights), 0))
+        free = min(free, max(int(memory / len(network.mesh.local_devices) - weights - scratch * cpu), 0))
     page = _bytes(network.cache(1)) + (_bytes(draft[0].cache(1)) if draft else 0)
     return free // (page * network.layout.tables) * PAGE_SIZE
 

@@ -5,8 +5,8 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.base.progress import progress
-from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Limits, Output, Step
+from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Factors, Limits, Output, Step
 from jaxllm.kernels.native.kernels import native_call
+from jaxllm.runner.adapters import abstract_adapters, fill_slot, on_devices
 from jaxllm.runner.compile_cache import compile_program
 from jaxllm.runner.draft import DraftRunner
 from jaxllm.runner.gradient import trace_backward
@@ -32,6 +33,7 @@ from jaxllm.runner.program import (
     trace_step,
 )
 from jaxllm.weights.load import in_own_memory
+from jaxllm.weights.lowrank import Stacks
 from jaxllm.weights.params import Params
 
 log = logging.getLogger(__name__)
@@ -65,7 +67,7 @@ class DeviceRunner:
         self._draft = draft
         self._buckets = buckets(limits, network.width, network.model.config.vocab_size)
         self._programs: dict[Shape, Callable] = {}
-        self._blank_inputs: dict[Bucket, Inputs] = {}
+        self._blank_inputs: dict[Bucket, dict[str, Any]] = {}
         with jax.set_mesh(network.mesh):  # in place of any that the user's script has set
             self._state = _device_zeros(network, abstract_state(network, limits), untouched)
         self._stages: list[Step | None] = [None] * limits.stages  # what each will work on at the next tick
@@ -75,6 +77,21 @@ class DeviceRunner:
         self._compiler = ThreadPoolExecutor(1, "jaxllm-compiler")
         self._compiling: dict[int, Future[None]] = {}  # backward passes, by their tokens
         self._locks: dict[Shape, threading.Lock] = {}  # so that two threads do not compile one program
+        self._adapters: Stacks = {}
+        if limits.adapters:
+            self.make_room(limits.adapters, limits.adapter_rank)
+
+    def make_room(self, adapters: int, rank: int) -> None:
+        """New slots, all empty, with no step in flight. Their size is part of every program."""
+        wait(self._compiling.values())
+        network, limits = self.network, replace(self.limits, adapters=adapters, adapter_rank=rank)
+        stacks, one = (abstract_adapters(network, replace(limits, adapters=count)) for count in (adapters, 1))
+        with jax.set_mesh(network.mesh):
+            traced = trace(network, fill_slot, (stacks, one, network.everywhere(jnp.int32)), specs_of(stacks), (0,))
+            self._fill_slot = compile_program(traced.lower(), network.mesh)
+            self._adapters = _device_zeros(network, stacks, network.kernels.name == "native")
+        self.limits, self._compiling = limits, {}
+        self._programs = {shape: program for shape, program in self._programs.items() if isinstance(shape, Head)}
 
     def compile_all(self, heads: bool = True) -> None:
         """On CPUs another thread may call it, while steps compile what they need first."""
@@ -105,6 +122,10 @@ class DeviceRunner:
         assert self._draft
         return self._draft(step)
 
+    def load_adapter(self, slot: int, factors: Factors) -> None:
+        one = on_devices(self.network, factors, self._adapters)
+        self._adapters = self._fill_slot(self._adapters, one, np.int32(slot))
+
     def yield_to_xla(self) -> None:
         """Every process calls it before a program that uses XLA's own collectives, whatever the links."""
         self._settle()
@@ -121,7 +142,7 @@ class DeviceRunner:
         self._finished.clear()
         self._programs.clear()
         self._blank_inputs.clear()
-        self.params, self._state = {}, None
+        self.params, self._adapters, self._state = {}, {}, None
 
     def _settle(self) -> None:
         """Only the state keeps calls in order. A program without it might overtake a step on some processes."""
@@ -188,12 +209,12 @@ class DeviceRunner:
         bucket = next(bucket for bucket in self._buckets if bucket.tokens >= tokens)
         program = self._program(bucket)
         finishing = steps[-ticks]
-        apart = dict(self._blank_inputs[bucket].apart)  # zeros that are on the devices, so most steps send none
+        apart = dict(self._blank_inputs[bucket])  # zeros that are on the devices, so most steps send none
         for name, blank in apart.items():
             step = steps[0] if ARRAYS[name].only_for == "first" else finishing
             if step is not None and len(values := getattr(step, name)):
                 apart[name] = _padded(as_columns(values), blank)
-        inputs = Inputs(bucket.pack(steps, ticks), apart)
+        inputs = Inputs(bucket.pack(steps, ticks), apart, self._adapters)
         self._state, samples, hidden, ledgers = program(self.params, self._state, inputs)
         self._stages = [None] * ticks + steps[:-ticks]
         if self.ledgers is not None:
@@ -229,7 +250,7 @@ class DeviceRunner:
             return trace_head(self.network, self.params, bucket.output)
         if isinstance(bucket, int):
             return trace_backward(self.network, self.params, bucket)
-        self._blank_inputs[bucket] = _host_zeros(abstract_inputs(self.network, self.limits, bucket))
+        self._blank_inputs[bucket] = _host_zeros(abstract_inputs(self.network, self.limits, bucket).apart)
         return trace_step(self.network, self.params, self.limits, bucket)
 
 

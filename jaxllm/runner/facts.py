@@ -25,7 +25,7 @@ from jaxllm.weights.tensors import SavedTensors, Tensors
 
 MAX_COMPARED = 1 << 26  # weights
 
-_LOCAL = {"model", "revision", "tokenizer", "chat_template", "adapter", "draft_model", "threads"}
+_LOCAL = {"model", "revision", "tokenizer", "chat_template", "adapter", "adapters", "draft_model", "threads"}
 
 
 def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
@@ -39,6 +39,7 @@ def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
         **{name: str(value) for name, value in settings.items() if name not in _LOCAL},
         **{f"the model's {name}": _brief(value) for name, value in vars(opened.config).items()},
         "adapter": _brief(tensors.checksum()) if isinstance(tensors, AdaptedTensors) else "none",
+        "adapters": _brief(sorted((name, one.digest.hex()) for name, one in opened.adapters.named.items())),
         "the model's commit on the hub": folder.commit,
         "the model's file on the hub": folder.commit and folder.gguf,
         "the checkpoint at the model's URL": folder.manifest_digest,

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
+from jaxllm.base.adapter_options import DEFAULT_SLOTS, room_for
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options, public_name
+from jaxllm.engine.adapters import Adapters
 from jaxllm.engine.intake import Intake
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.generation_defaults import warn_of_generation_defaults
 from jaxllm.models.hf_config import read_config
 from jaxllm.models.pooling import read_pooling
 from jaxllm.planning.capacity import draft_bytes
+from jaxllm.runner.adapter_reading import read_adapter
 from jaxllm.text.adapter_tokenizer import load_adapted_tokenizer
 from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
 from jaxllm.weights.adapter import AdaptedTensors
@@ -25,10 +28,11 @@ from jaxllm.weights.tensors import SavedTensors, Tensors
 
 @dataclass(frozen=True)
 class OpenedModel:
-    options: Options  # whose `quantize` is settled: a quantized checkpoint brings its own
+    options: Options  # whose `quantize` is settled, as a checkpoint may bring its own, and its room for adapters
     source: Source
     config: ModelConfig
     draft: "OpenedModel | None" = None
+    adapters: Adapters = field(default_factory=Adapters)
 
     @property
     def draft_bytes(self) -> int:
@@ -37,7 +41,7 @@ class OpenedModel:
 
     def intake(self, tokenizer: Tokenizer | None, max_context: int) -> Intake:
         pooling = cache(partial(read_pooling, self.source.file))
-        return Intake(self.config, tokenizer, max_context, default_pooling=pooling)
+        return Intake(self.config, tokenizer, max_context, default_pooling=pooling, adapters=self.adapters)
 
 
 def open_model(options: Options, source: Source | None = None, draft_source: Source | None = None) -> OpenedModel:
@@ -54,7 +58,19 @@ def open_model(options: Options, source: Source | None = None, draft_source: Sou
         config = replace(config, stored_formats=adapted.stored_formats(dict(config.stored_formats)))
     warn_of_generation_defaults(source.file)
     draft = _open_draft(options, options.draft_model, draft_source) if options.draft_model else None
-    return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, config, draft)
+    adapters = Adapters(partial(read_adapter, options, source, config), options.max_adapter_rank)
+    for name, files in options.adapters or ():
+        adapters.add(name, adapters.read(name, files))
+    options = with_room(options, max((adapter.rank for adapter in adapters.named.values()), default=0))
+    return OpenedModel(replace(options, quantize=options.quantize or source.quantize), source, config, draft, adapters)
+
+
+def with_room(options: Options, rank: int) -> Options:
+    """With both limits on adapters settled, if there are to be any."""
+    if not (options.adapters or options.max_adapters or options.max_adapter_rank):
+        return options
+    slots, rank = options.max_adapters or DEFAULT_SLOTS, options.max_adapter_rank or room_for(rank)
+    return replace(options, max_adapters=slots, max_adapter_rank=rank)
 
 
 def _open_draft(options: Options, name: str, source: Source | None) -> OpenedModel:

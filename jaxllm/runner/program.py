@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,11 +15,14 @@ from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.engine.step import ARRAYS, ROW, Limits, Output
 from jaxllm.kernels.interface import SMALL_STEP, Batch
 from jaxllm.models.decoder import Decoder
+from jaxllm.models.shard import Adapted
+from jaxllm.runner.adapters import abstract_adapters
 from jaxllm.runner.attention import AttentionSettings
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, Packet, columns, device_dtype
 from jaxllm.runner.sampler import SAMPLE_WIDTH, sample
 from jaxllm.runner.tables import LayerTables
+from jaxllm.weights.lowrank import Stacks
 from jaxllm.weights.params import Params, on_mesh
 
 Carried = tuple[jax.Array, jax.Array]  # from layer to layer: the activations and the cache
@@ -37,6 +41,7 @@ class State(NamedTuple):
 class Inputs(NamedTuple):
     packets: Any  # [stages, size]
     apart: dict[str, Any]  # the arrays that only one stage needs: of the micro-batch that enters, or that finishes
+    adapters: Stacks
 
 
 def abstract_state(network: Network, limits: Limits) -> State:
@@ -48,7 +53,7 @@ def abstract_state(network: Network, limits: Limits) -> State:
 def abstract_inputs(network: Network, limits: Limits, bucket: Bucket) -> Inputs:
     names = [name for name, spec in ARRAYS.items() if spec.only_for]
     apart = {name: network.everywhere(device_dtype(name), *bucket.shape(name)) for name in names}
-    return Inputs(network.everywhere(jnp.int32, limits.stages, bucket.size), apart)
+    return Inputs(network.everywhere(jnp.int32, limits.stages, bucket.size), apart, abstract_adapters(network, limits))
 
 
 def trace_step(network: Network, params: Params, limits: Limits, bucket: Bucket) -> jax.stages.Traced:
@@ -116,10 +121,10 @@ def _step(
         lambda: state.arriving[0, : bucket.tokens],
     )
     if stages == 1:
-        x, cache = _layers(network, model, entering, x, state.cache)
+        x, cache = _layers(network, model, inputs.adapters, entering, x, state.cache)
         finishing = entering
     else:
-        x, cache = _ticks(network, model, bucket, inputs.packets, x, state.cache)
+        x, cache = _ticks(network, model, bucket, inputs, x, state.cache)
         finishing = bucket.unpack(inputs.packets[stages - entering.ticks])
         # The micro-batches that stay in the pipeline set out for their next stage now, ready for the next call.
         arrival = _hand_over(network, bucket, inputs.packets, entering.ticks, x)
@@ -145,9 +150,7 @@ def _step(
     return State(cache, arriving, sampled), samples, hidden, links.ledger()
 
 
-def _ticks(
-    network: Network, model: Decoder, bucket: Bucket, packets: jax.Array, x: jax.Array, cache: jax.Array
-) -> Carried:
+def _ticks(network: Network, model: Decoder, bucket: Bucket, inputs: Inputs, x: jax.Array, cache: jax.Array) -> Carried:
     """Move the pipeline on by the call's number of ticks.
 
     All stages run this same code, and `packets[s]` is the micro-batch that stage s has when the call begins. In one
@@ -158,11 +161,12 @@ def _ticks(
     The host chooses the number of ticks so that the call ends as the oldest micro-batch leaves the last stage. That
     is one tick when the pipeline is full, and one for each stage when a micro-batch is alone.
     """
+    packets = inputs.packets
 
     def tick(index: jax.Array, carried: Carried) -> Carried:
         x, cache = carried
         x = lax.cond(index > 0, lambda: _hand_over(network, bucket, packets, index, x)(), lambda: jnp.copy(x))
-        return _layers(network, model, _held(bucket, packets, index), x, cache)
+        return _layers(network, model, inputs.adapters, _held(bucket, packets, index), x, cache)
 
     return lax.fori_loop(0, bucket.unpack(packets[0]).ticks, tick, (x, cache))
 
@@ -189,16 +193,20 @@ def _embed(network: Network, model: Decoder, packet: Packet, sampled: jax.Array,
     return jnp.where((packet["first_layer"] == 0) & (packet["stop_layer"] > 0), entered, x)
 
 
-def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cache: jax.Array) -> Carried:
+def _layers(
+    network: Network, model: Decoder, adapters: Stacks, packet: Packet, x: jax.Array, cache: jax.Array
+) -> Carried:
     """Run those of the packet's layers that this stage holds. An empty packet has none."""
     first, stop = network.stage_layers()
     tables, size = LayerTables(network, packet), model.config.hidden_size
-    settings = AttentionSettings(network, packet["positions"], _long_tokens(packet))
+    settings = AttentionSettings(network, packet["positions"], _by_token(packet, "long") > 0)
+    live = jnp.arange(len(x)) < packet["starts"][-1]
+    adapted = Adapted(adapters, jnp.where(live, _by_token(packet, "adapters") - 1, -1)) if adapters else None
     ends = jnp.maximum(packet["first_layer"], first) - first, jnp.minimum(packet["stop_layer"], stop) - first
 
     def layer(slot: jax.Array, carried: Carried, starts: jax.Array = packet["starts"]) -> Carried:
         x, cache = carried
-        shard = network.shard(starts[-1], slot, first + slot)
+        shard = replace(network.shard(starts[-1], slot, first + slot), adapted=adapted)
         page_tables, index = tables.of(shard.layer, slot)
         batch = Batch(starts, packet["positions"], page_tables)
 
@@ -224,10 +232,10 @@ def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cach
     return jnp.concatenate([y, x[:, size:]], axis=1), cache
 
 
-def _long_tokens(packet: Packet) -> jax.Array:
-    """Which tokens take LongRoPE's long factors."""
+def _by_token(packet: Packet, name: str) -> jax.Array:
+    """From an array with an entry for each sequence."""
     tokens = jnp.arange(len(packet["tokens"]))
-    return packet["long"][jnp.searchsorted(packet["starts"][1:], tokens, side="right", method="compare_all")] > 0
+    return packet[name][jnp.searchsorted(packet["starts"][1:], tokens, side="right", method="compare_all")]
 
 
 def _sample(network: Network, model: Decoder, packet: Packet, x: jax.Array, apart: dict[str, Any]) -> jax.Array:

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from functools import partial
 
 from jaxllm.api.rpc import inference_pb2 as pb
-from jaxllm.api.rpc import wire
+from jaxllm.api.rpc import wire, wire_arrays
 from jaxllm.api.rpc.options import seconds
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.embedding import Embedding
@@ -14,7 +15,7 @@ from jaxllm.engine.intake import SCORING, Intake, TemplateKwargs
 from jaxllm.engine.outputs import Chunk, Completion, merge_chunks, to_score
 from jaxllm.serve import grpc_passes
 from jaxllm.serve.call import Call, is_long
-from jaxllm.serve.resources import check_tokenizable, weigh, weigh_embeddings
+from jaxllm.serve.resources import LARGE_BYTES, check_tokenizable, weigh, weigh_embeddings
 from jaxllm.serve.service import Service
 from jaxllm.text.tools import Tools
 
@@ -57,6 +58,24 @@ class Inference:
     Forward = staticmethod(grpc_passes.forward)
     Backward = staticmethod(grpc_passes.backward)
 
+    async def AddAdapter(self, call: Call, request: pb.AddAdapterRequest) -> pb.AddAdapterResponse:
+        adapters, engine = self._service.adapters, call.engine
+        adapters.check_allowed(arrays=bool(request.arrays))
+        if bool(request.source) == bool(request.arrays):
+            raise InvalidArgument("give either source or arrays", param="source")
+
+        def add() -> None:
+            arrays = {key: wire_arrays.unpack_tensor(one, f"{key:.200}") for key, one in request.arrays.items()}
+            adapters.add(engine, request.name, request.source or arrays)
+
+        await call.hold(2 * sum(len(tensor.data) for tensor in request.arrays.values()))
+        await call.work(add, size=LARGE_BYTES)
+        return pb.AddAdapterResponse()
+
+    async def RemoveAdapter(self, call: Call, request: pb.RemoveAdapterRequest) -> pb.RemoveAdapterResponse:
+        self._service.adapters.remove(call.engine, request.name)
+        return pb.RemoveAdapterResponse()
+
     async def Status(self, call: Call, request: pb.StatusRequest) -> pb.StatusResponse:
         return pb.StatusResponse(**self._service.status())
 
@@ -72,7 +91,7 @@ def _generation(intake: Intake, request: pb.GenerateRequest | pb.ScoreRequest) -
     if request.token_ids:
         intake.check_length(len(request.token_ids), "prompt")
     if isinstance(request, pb.ScoreRequest):
-        return intake.generation(wire.unpack_prompt(request), SCORING)
+        return intake.generation(wire.unpack_prompt(request), replace(SCORING, adapter=wire.unpack_adapter(request)))
     seconds("reply_interval", request.reply_interval)
     sampling = wire.unpack_sampling(request.sampling)
     generation = intake.generation(wire.unpack_prompt(request), sampling, *_for_the_template(request))
@@ -89,7 +108,7 @@ def _for_the_template(request: pb.GenerateRequest | pb.TokenizeRequest) -> tuple
 def _embedding(intake: Intake, request: pb.EmbedRequest) -> Embedding:
     pooling = request.pooling if request.HasField("pooling") else None
     normalize = request.normalize or not request.HasField("normalize")
-    return Embedding(intake, wire.unpack_prompt(request), pooling, normalize)
+    return Embedding(intake, wire.unpack_prompt(request), pooling, normalize, adapter=wire.unpack_adapter(request))
 
 
 async def _pack(call: Call, request: pb.GenerateRequest, output: Chunk | Completion) -> pb.GenerateResponse:
@@ -103,4 +122,5 @@ def _tokenize(intake: Intake, request: pb.TokenizeRequest) -> pb.TokenizeRespons
     check_tokenizable(request.ByteSize(), "messages" if request.messages else "text", intake)
     special = request.add_special_tokens or not request.HasField("add_special_tokens")
     text = wire.unpack_messages(request.messages) or request.text
+    intake = intake.with_adapter(intake.adapters.find(wire.unpack_adapter(request)))
     return pb.TokenizeResponse(token_ids=intake.tokenize(text, special, *_for_the_template(request)))

@@ -62,7 +62,7 @@ def _handler(service: Service, method: MethodDescriptor, answer: Any, door: Door
                         data = await read_next()
                     lease.cancel()
                     request = await _parse(method, call, data)
-                    if method.name in CARRY_ARRAYS:
+                    if isinstance(request, pb.ForwardRequest | pb.BackwardRequest):
                         request = await grpc_passes.admit(call, request)  # while it waits for memory, others stay out
                     del data
                 if method.server_streaming:

@@ -32,8 +32,8 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 class Exchange:
     """Sends in pieces, each once the caller has taken the last. So a reply counts as held until it has been read."""
 
-    def __init__(self, call: Call, model: str, data: bytes, send: Send) -> None:
-        self.call, self.model = call, model
+    def __init__(self, call: Call, service: Service, data: bytes, send: Send) -> None:
+        self.call, self.model, self.adapters = call, service.model, service.adapters
         self.last_words: Callable[[JaxllmError], bytes] | None = None  # for an error in the middle of a stream
         self.answering = False
         self._data, self._send = data, send
@@ -87,7 +87,7 @@ class Post:
         try:
             with self._service.call(self._path, http.headers, http_call(http)) as call:
                 call.check_open()
-                exchange = Exchange(call, self._service.model, await self._receive_body(call, http), send)
+                exchange = Exchange(call, self._service, await self._receive_body(call, http), send)
                 hang_up = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
                 hang_up.add_done_callback(lambda _: call.fail(CallerLeft()))
                 try:

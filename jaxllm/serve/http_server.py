@@ -29,22 +29,33 @@ from jaxllm.serve.page import page_routes
 from jaxllm.serve.service import Service
 
 
+def _models(service: Service, anthropic: bool) -> dict[str, dict[str, Any]]:
+    """The model and then its adapters, by name."""
+    status, models = service.status(), {}
+    for name in [service.model, *(adapter["name"] for adapter in status.get("adapters", ()))]:
+        model = models[name] = {"id": name, "object": "model", "created": int(service.started), "owned_by": "jaxllm"}
+        if runtime := status.get("runtime"):
+            model["max_model_len"] = runtime["max_context"]
+        if name != service.model:
+            model["parent"] = service.model
+        if anthropic:
+            started = datetime.fromtimestamp(service.started, UTC).isoformat(timespec="seconds")
+            model |= {"type": "model", "display_name": name, "created_at": started, "lifecycle": "active"}
+    return models
+
+
 def _application(service: Service, connections: Connections) -> Starlette:
     async def models(http: Request) -> Response:
         with service.call("/v1/models", http.headers, http_call(http)) as call:
             headers = dict.fromkeys(ID_HEADERS, call.id)
-            model = {"id": service.model, "object": "model", "created": int(service.started), "owned_by": "jaxllm"}
-            if runtime := service.status().get("runtime"):
-                model["max_model_len"] = runtime["max_context"]
-            listing: dict[str, Any] = {"object": "list", "data": [model]}
+            listed = _models(service, speaks_anthropic(http))
+            if name := http.path_params.get("name"):
+                check_model(name, service.model, listed.keys() - {service.model})
+                return JSONResponse(listed[name], headers=headers)
+            listing: dict[str, Any] = {"object": "list", "data": list(listed.values())}
             if speaks_anthropic(http):
-                started = datetime.fromtimestamp(service.started, UTC).isoformat(timespec="seconds")
-                model |= {"type": "model", "display_name": service.model, "created_at": started, "lifecycle": "active"}
-                listing |= {"has_more": False, "first_id": service.model, "last_id": service.model}
-            if not (name := http.path_params.get("name")):
-                return JSONResponse(listing, headers=headers)
-            check_model(name, service.model)
-            return JSONResponse(model, headers=headers)
+                listing |= {"has_more": False, "first_id": service.model, "last_id": [*listed][-1]}
+            return JSONResponse(listing, headers=headers)
 
     async def health(http: Request) -> Response:
         return JSONResponse({"status": service.state}, 200 if service.state == "serving" else 503)

@@ -1,5 +1,6 @@
 """The options of a server."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any
 from jaxllm.api.rpc.options import DEFAULT_PORT, file_path, printable, seconds, secret_key
 from jaxllm.base.declare import boolean, check_fields, integer, option, real, refuse
 from jaxllm.base.errors import InvalidArgument
+
+ARRAYS, HUB = "arrays", "hub"  # where callers' adapters may come from, beside folders
 
 
 def _origins(name: str, value: Any) -> tuple[str, ...]:
@@ -28,6 +31,14 @@ def _collector(name: str, value: Any) -> str:
     return value
 
 
+def _adapter_places(name: str, value: Any) -> tuple[str, ...]:
+    places = (value,) if isinstance(value, str) else tuple(value)
+    for place in places:
+        if place not in (ARRAYS, HUB) and not os.path.isdir(os.path.expanduser(place)):
+            raise refuse(name, f"{ARRAYS}, {HUB} or a folder that exists", place)
+    return places
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 is every interface.", printable)
@@ -37,6 +48,9 @@ class ServerOptions:
     served_model_name: str | None = option(None, "The model's name in requests. By default, --model.", printable)
     api_key: str | None = option(None, "The bearer token that requests need. By default, $JAXLLM_API_KEY.", secret_key)
     cors_origin: Sequence[str] = option((), "An origin whose web pages may call, or * for all.", _origins, list)
+    allow_adapters_from: Sequence[str] = option(
+        (), "Callers may remove adapters, and add them from here: arrays, hub, or a folder.", _adapter_places, list
+    )
     tls_cert: str | None = option(None, "A PEM certificate chain, which puts TLS on both ports.", file_path)
     tls_key: str | None = option(None, "The PEM private key of --tls-cert.", file_path)
     max_queue: int = option(1024, "Most requests that wait; more are refused as overload.", integer(0), int)

@@ -13,6 +13,7 @@ from jaxllm.api.rpc.outcomes import CallerLeft, Unauthenticated
 from jaxllm.base.errors import JaxllmError, Overloaded, Unavailable
 from jaxllm.base.version import VERSION
 from jaxllm.engine.router import Served
+from jaxllm.serve.adapters import AdapterUpdates
 from jaxllm.serve.call import Call, Waker
 from jaxllm.serve.metrics import Metrics
 from jaxllm.serve.options import ServerOptions
@@ -39,6 +40,7 @@ class Service:
         self.started = time.time()
         self.metrics = Metrics(self.status)
         self.spans = start_tracing(options.otlp_endpoint, self.model)
+        self.adapters = AdapterUpdates(options.allow_adapters_from, self.model)
         self._api_key = options.api_key
         self._resources = Resources(options.queue_timeout)
         self._max_calls = options.max_queue + MAX_OTHER_CALLS
@@ -72,6 +74,8 @@ class Service:
             limits = {"max_context": runner.limits.max_context, "max_running": runner.limits.max_running}
             limits["vocab_size"] = self.engine.intake.config.vocab_size
             status |= {"runtime": asdict(runner.description) | limits, "load": asdict(self.engine.load())}
+            if named := self.engine.intake.adapters.named:
+                status["adapters"] = [{"name": n, "rank": a.rank, "checksum": a.digest.hex()} for n, a in named.items()]
         return status
 
     @contextmanager

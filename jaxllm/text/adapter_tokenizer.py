@@ -16,10 +16,18 @@ _GROUPS = (
 )
 
 
+def has_own_text(adapter: Files) -> bool:
+    return any(adapter(name) for group in _GROUPS for name in group) or _has_template(adapter)
+
+
 def load_adapted_tokenizer(model: Files, adapter: Files, chat_template: str | None) -> Tokenizer | None:
     """The vocabulary, the special tokens and the templates are each the adapter's if it has them, else the model's."""
     own = {name for group in _GROUPS if any(map(adapter, group)) for name in group}
-    has_template = any(find_templates(adapter, Settings.read(adapter("tokenizer_config.json")), None)[0].values())
+    has_template = _has_template(adapter)
     return load_tokenizer(
         lambda name: adapter(name) if name in own else model(name), chat_template, adapter if has_template else model
     )
+
+
+def _has_template(adapter: Files) -> bool:
+    return any(find_templates(adapter, Settings.read(adapter("tokenizer_config.json")), None)[0].values())

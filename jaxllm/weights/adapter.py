@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter, merged into a model's tensors as the loader reads them."""
+"""A PEFT LoRA adapter, merged into a model's tensors as the loader reads them, or read as its factors."""
 
 import hashlib
 import re
@@ -10,9 +10,12 @@ import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import FLOAT32, FORMATS, INT4, INT4_OFFSET, INT4_SYMMETRIC, INT8, Format
+from jaxllm.models.decoder import Decoder
 from jaxllm.models.registry import build_model
 from jaxllm.weights.adapter_config import MERGE, AdapterConfig, open_adapter
 from jaxllm.weights.declared import DeclaredTensor, declared_tensors
+from jaxllm.weights.folder import Folder
+from jaxllm.weights.lowrank import Factors, adaptable_shapes
 from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Slice
 from jaxllm.weights.tensors import SavedTensors, Tensors
@@ -57,7 +60,7 @@ class AdaptedTensors(Tensors):
         embedding, head = base.model.vocabulary.embedding_name, base.model.vocabulary.head_name
         self.base, self._file = base, _AdapterFile(folder)
         self._origins = {head: embedding} | {name: name for name in base.declared}  # what each tensor starts from
-        self._changes = self._read_changes(config)
+        self._changes = _read_changes(self._file, config, base.model, base.source.name)
         tied = head not in base.declared and self._changes.keys().isdisjoint((embedding, head))
         self.model = build_model(replace(base.model.config, tie_word_embeddings=tied))
         self.declared = declared_tensors(self.model)
@@ -108,35 +111,6 @@ class AdaptedTensors(Tensors):
             raise InvalidArgument(f"{file.names_file()} puts NaN or infinity in {part.name}; train it again")
         return format.encode(values)
 
-    def _read_changes(self, config: AdapterConfig) -> dict[str, _Change]:
-        base, file, changes = self.base, self._file, dict[str, _Change]()
-        for name in file.names():
-            match = _NAME.fullmatch(name)
-            module, part = match.groups() if match else ("", "")
-            target = base.model.declared_name(module + (".bias" if part.endswith("bias") else ".weight"))
-            if target is None and match:  # in a multimodal model, a part that text does not pass through
-                continue
-            if ".experts." in name:
-                raise InvalidArgument(
-                    f"{file.names_file()} changes the experts ({name}), which is not supported; {MERGE}"
-                )
-            if target is None or target not in self._origins:
-                raise InvalidArgument(
-                    f"{file.names_file()} has the tensor {name}, which matches nothing in {base.source.name}; "
-                    "check that it is a LoRA adapter for this model"
-                )
-            _note(changes.setdefault(target, _Change(module, config.scale(module))), name, part)
-        if not changes:
-            raise InvalidArgument(f"{file.names_file()} holds no tensors; save it again")
-        for target, change in changes.items():
-            _check_shapes(file, change, target, base.declared[self._origins[target]])
-            if change.a:
-                is_head = target == base.model.vocabulary.head_name
-                config.check_factors(change.module, file.info(change.a).shape[0], bool(change.magnitude), is_head)
-            elif change.b:
-                config.check_bias(change.module)
-        return changes
-
     def _in_base(self, part: Slice) -> Slice:
         """DoRA needs the length of whole rows."""
         whole_rows = part.name in self._changes and self._changes[part.name].magnitude
@@ -149,6 +123,53 @@ def saved_tensors(tensors: Tensors) -> SavedTensors:
     saved = tensors.base if isinstance(tensors, AdaptedTensors) else tensors
     assert isinstance(saved, SavedTensors)
     return saved
+
+
+def read_factors(folder: Folder, model: Decoder, model_name: str) -> Factors:
+    """For an adapter that is kept apart from the weights. Its scale goes into B."""
+    config, file, factors, shapes = AdapterConfig(folder), _AdapterFile(folder), {}, adaptable_shapes(model)
+    changes = _read_changes(file, config, model, model_name)
+    for target, change in changes.items():
+        if change.magnitude or change.whole or target not in shapes:
+            what = "is DoRA" if change.magnitude else f"{'replaces' if change.whole else 'changes'} {target}"
+            raise InvalidArgument(
+                f"adapter {folder.name} {what}, and one that requests name may only add low-rank terms to the linear "
+                "layers of the blocks; load it with adapter= (--adapter), which merges it into the weights"
+            )
+    file.fetch([Slice(name, range(file.info(name).shape[0])) for name in file.names()])
+    for target, change in changes.items():
+        assert change.a and change.b
+        factors[target] = file.whole(change.a), file.whole(change.b) * np.float32(change.scale)
+    return factors
+
+
+def _read_changes(file: _AdapterFile, config: AdapterConfig, model: Decoder, model_name: str) -> dict[str, _Change]:
+    declared, changes, vocabulary = declared_tensors(model), dict[str, _Change](), model.vocabulary
+    declared.setdefault(vocabulary.head_name, declared[vocabulary.embedding_name])
+    for name in file.names():
+        match = _NAME.fullmatch(name)
+        module, part = match.groups() if match else ("", "")
+        target = model.declared_name(module + (".bias" if part.endswith("bias") else ".weight"))
+        if target is None and match:  # in a multimodal model, a part that text does not pass through
+            continue
+        if ".experts." in name:
+            raise InvalidArgument(f"{file.names_file()} changes the experts ({name}), which is not supported; {MERGE}")
+        if target is None or target not in declared:
+            raise InvalidArgument(
+                f"{file.names_file()} has the tensor {name}, which matches nothing in {model_name}; "
+                "check that it is a LoRA adapter for this model"
+            )
+        _note(changes.setdefault(target, _Change(module, config.scale(module))), name, part)
+    if not changes:
+        raise InvalidArgument(f"{file.names_file()} holds no tensors; save it again")
+    for target, change in changes.items():
+        _check_shapes(file, change, target, declared[target])
+        if change.a:
+            is_head = target == vocabulary.head_name
+            config.check_factors(change.module, file.info(change.a).shape[0], bool(change.magnitude), is_head)
+        elif change.b:
+            config.check_bias(change.module)
+    return changes
 
 
 def _note(change: _Change, name: str, part: str) -> None:

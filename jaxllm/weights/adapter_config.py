@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 
 from jaxllm.base.errors import InvalidArgument
@@ -37,9 +38,9 @@ IDLE = (
 _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")  # values of init_lora_weights
 
 
-def open_adapter(adapter: str) -> Folder:
+def open_adapter(adapter: str | os.PathLike | Folder) -> Folder:
     try:
-        folder = open_folder(adapter)
+        folder = adapter if isinstance(adapter, Folder) else open_folder(adapter)
         found = folder.file(CONFIG)
     except InvalidArgument as error:
         raise InvalidArgument(f"cannot open the adapter: {error}") from None

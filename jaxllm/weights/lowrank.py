@@ -24,7 +24,6 @@ from jaxllm.weights.slicing import _cuts, slot_count
 Factors = Mapping[str, tuple[Any, Any]]
 Stacks = dict[str, LowRank]  # by `Declaration.name`
 
-ONLY_MERGED = "load it with adapter= (--adapter), which merges it into the weights"
 _NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+?)\.lora_(?P<factor>[AB])(?:\.\w+)?\.weight")
 
 
@@ -75,7 +74,7 @@ def match_factors(model: Decoder, arrays: Mapping[str, Any]) -> Factors:
 
 
 def abstract_stacks(model: Decoder, plan: ShardPlan, mesh: Mesh, adapters: int, rank: int, dtype: Any) -> Stacks:
-    """Room for so many adapters. Their factors are divided as the matrices are, so they need no exchange of their own."""
+    """Room for so many adapters. Factors are divided as their matrices are, so they need no exchange of their own."""
 
     def stack(declaration: Declaration) -> LowRank:
         def array(dtype: Any, *shape: int, last: Axis = ()) -> Any:

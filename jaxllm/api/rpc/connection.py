@@ -68,6 +68,9 @@ class Connection:
     def call(self, method: str, request: Any) -> Any:
         return self.call_each(method, [request])[0]
 
+    def call_all(self, method: str, request: Any) -> None:
+        self.call(method, request)
+
     def call_each(self, method: str, requests: Iterable[Any], advance: Advance = no_progress) -> list[Any]:
         """Make the calls at the same time. If one fails, the others are cancelled."""
         replies: list[Any] = []

@@ -16,7 +16,7 @@ from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc.connection import IN_FLIGHT, Duplex
 from jaxllm.api.rpc.options import FailoverOptions
 from jaxllm.api.rpc.roster import Patience, Roster, Server
-from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.progress import Advance, no_progress
 from jaxllm.engine.intake import OTHER_PROMPT
 
@@ -88,6 +88,19 @@ class Failover:
 
     def call(self, method: str, request: Any) -> Any:
         return _call(method, request, self._new_errand())
+
+    def call_all(self, method: str, request: Any) -> None:
+        """On every server, even if some fail."""
+        failures = {}
+        for server in self._roster.servers:
+            try:
+                server.connection.call(method, request)
+            except JaxllmError as error:
+                failures[server.address] = error
+        if failures:
+            first, reasons = next(iter(failures.values())), "; ".join(f"{at}: {why}" for at, why in failures.items())
+            count = f"{len(failures)} of {len(self._roster.servers)} servers"
+            raise type(first)(f"{method} failed on {count}: {reasons}", param=first.param, code=first.code)
 
     def call_each(self, method: str, requests: Iterable[Any], advance: Advance = no_progress) -> list[Any]:
         return self._each(partial(_call, method), requests, advance)

@@ -11,7 +11,7 @@ from jaxllm.base.errors import InvalidArgument
 DEFAULT_PORT = 50051
 MAX_MESSAGE_BYTES = 256 * 2**20  # of any gRPC message
 MAX_REQUEST_BYTES = 8 * 2**20  # of a request made of text or token ids, on either port
-CARRY_ARRAYS = ("Forward", "Backward", "Session")  # the RPCs that are not of that kind
+CARRY_ARRAYS = ("Forward", "Backward", "Session", "AddAdapter")  # the RPCs that are not of that kind
 PING_MS = 1000  # between the pings of a client that has other servers to go to
 LOADING_PATIENCE = 10  # times failover_timeout
 

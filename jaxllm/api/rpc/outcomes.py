@@ -18,7 +18,7 @@ class Unauthenticated(InvalidArgument):
 
 
 class Forbidden(InvalidArgument):
-    """A web page of another origin made the request."""
+    """A web page of another origin made the request, or the operator has not allowed what it asks."""
 
     code = "origin_not_allowed"
 

@@ -59,6 +59,10 @@ class Roster:
         self._waiting = 0
         self._closed = False
 
+    @property
+    def servers(self) -> list[Server]:
+        return self._servers
+
     def choose(
         self, patience: Patience, deadline: float, unfit: Mapping[Server, str], cancelled: Callable[[], bool]
     ) -> Server:

@@ -43,6 +43,10 @@ def unpack_sampling(message: pb.Sampling) -> Sampling:
     return Sampling(**values)
 
 
+def unpack_adapter(request: Any) -> str | None:
+    return request.adapter if request.HasField("adapter") else None
+
+
 def pack_tools(tools: Tools | None) -> pb.Tools | None:
     if tools is None:
         return None

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.api.rpc.wire import unpack_adapter
 from jaxllm.base.arrays import FLOATS, named_dtype
 from jaxllm.base.declare import one_of, refuse
 from jaxllm.base.errors import InvalidArgument
@@ -32,22 +33,26 @@ def unpack_tensor(tensor: pb.Tensor, name: str) -> np.ndarray:
 
 
 def pack_forward(one: Pass) -> pb.ForwardRequest:
-    return pb.ForwardRequest(x=pack_tensor(one.x), layers=_pack_layers(one), all_layers=one.all_layers, head=one.head)
+    x, layers = pack_tensor(one.x), _pack_layers(one)
+    return pb.ForwardRequest(x=x, layers=layers, all_layers=one.all_layers, head=one.head, adapter=one.adapter)
 
 
 def pack_backward(one: Pass) -> pb.BackwardRequest:
     assert one.grad is not None
-    return pb.BackwardRequest(x=pack_tensor(one.x), layers=_pack_layers(one), grad=pack_tensor(one.grad))
+    x, grad = pack_tensor(one.x), pack_tensor(one.grad)
+    return pb.BackwardRequest(x=x, layers=_pack_layers(one), grad=grad, adapter=one.adapter)
 
 
 def unpack_forward(request: pb.ForwardRequest) -> Pass:
     if request.head and (request.all_layers or request.HasField("layers")):
         raise InvalidArgument("head runs no layers; leave out layers and all_layers", param="head")
-    return Pass(unpack_tensor(request.x, "x"), _layers(request), request.all_layers, request.head)
+    x = unpack_tensor(request.x, "x")
+    return Pass(x, _layers(request), request.all_layers, request.head, adapter=unpack_adapter(request))
 
 
 def unpack_backward(request: pb.BackwardRequest) -> Pass:
-    return Pass(unpack_tensor(request.x, "x"), _layers(request), grad=unpack_tensor(request.grad, "grad"))
+    x, grad = unpack_tensor(request.x, "x"), unpack_tensor(request.grad, "grad")
+    return Pass(x, _layers(request), grad=grad, adapter=unpack_adapter(request))
 
 
 def unpack_arrays(reply: pb.ForwardResponse | pb.BackwardResponse) -> list[np.ndarray]:

@@ -3,7 +3,7 @@
 import abc
 import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -81,9 +81,14 @@ class AskingBody(Body):
             raise
 
 
-def read_body(data: bytes, kind: type[F], model: str) -> F:
+def read_body(data: bytes, kind: type[F], model: str, intake: Intake) -> F:
+    """Its `model` may name an adapter."""
     values: dict[str, Any] = parse_object(data, "the body")
-    check_model(values.get("model") or model, model)
+    check_model(name := values.get("model") or model, model, intake.adapters.named)
+    if name != model:
+        if values.get("adapter") not in (None, name):
+            raise InvalidArgument("model and adapter name different adapters; leave adapter out", param="adapter")
+        values["adapter"] = name
     return kind.read(values)
 
 
@@ -91,11 +96,12 @@ def read_request(
     data: bytes, kind: type[AskingBody], model: str, intake: Intake
 ) -> tuple[AskingBody, list[Generation], int]:
     """The last is the bytes that they will take. All that is cheap to check is checked before any text is tokenized."""
-    body = read_body(data, kind, model)
+    body = read_body(data, kind, model, intake)
     with body.in_its_own_terms():
         return body, *weigh(intake.generations(body.ask()))
 
 
-def check_model(name: object, served: str) -> None:
-    if name != served:
-        raise NotFound(f"model {reprlib.repr(name)} is not served here; use {served!r}", param="model")
+def check_model(name: object, served: str, adapters: Collection[str]) -> None:
+    if name != served and not (isinstance(name, str) and name in adapters):
+        others = ", or an adapter that /v1/models lists" if adapters else ""
+        raise NotFound(f"model {reprlib.repr(name)} is not served here; use {served!r}{others}", param="model")

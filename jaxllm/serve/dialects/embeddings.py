@@ -27,6 +27,7 @@ class EmbeddingsBody(Fields):
     spellings = ("dimensions", "encoding_format", "pooling", "normalize")
 
     model: str = Field("", description="a string")
+    adapter: str | None = Field(None, description="a string")
     input: str | Ids | Annotated[list[str | Ids], Field(fail_fast=True, max_length=MAX_INPUTS)] = Field(
         union_mode="left_to_right",
         description=f"a string, a list of token ids, or a list of up to {MAX_INPUTS} of either",
@@ -43,7 +44,7 @@ class EmbeddingsBody(Fields):
         self._check_dimensions(intake.config.hidden_size)
         for prompt in self.prompts():
             check_abandoned()
-            yield Embedding(intake, prompt, self.pooling, self.normalize, "input")
+            yield Embedding(intake, prompt, self.pooling, self.normalize, "input", self.adapter)
 
     def reply(self, vectors: Sequence[np.ndarray], tokens: int, model: str) -> bytes:
         self._check_dimensions(len(vectors[0]))

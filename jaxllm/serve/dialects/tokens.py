@@ -44,6 +44,7 @@ class TokenizeBody(ChatBody):
 
 class DetokenizeBody(Fields):
     model: str = Field("", description="a string")
+    adapter: str | None = Field(None, description="a string")
     tokens: Ids = Field(description="a list of token ids")
 
     def answer(self, intake: Intake) -> dict[str, Any]:

@@ -81,6 +81,16 @@ class InferenceStub(object):
                 request_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.SessionRequest.SerializeToString,
                 response_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.SessionResponse.FromString,
                 _registered_method=True)
+        self.AddAdapter = channel.unary_unary(
+                '/jaxllm.v1.Inference/AddAdapter',
+                request_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.AddAdapterRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.AddAdapterResponse.FromString,
+                _registered_method=True)
+        self.RemoveAdapter = channel.unary_unary(
+                '/jaxllm.v1.Inference/RemoveAdapter',
+                request_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.RemoveAdapterRequest.SerializeToString,
+                response_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.RemoveAdapterResponse.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/jaxllm.v1.Inference/Status',
                 request_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.StatusRequest.SerializeToString,
@@ -149,6 +159,19 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddAdapter(self, request, context):
+        """The operator must allow these, with --allow-adapters-from. Adding a name again replaces its adapter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Answers while the server is loading and draining too.
         """
@@ -203,6 +226,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Session,
                     request_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.SessionRequest.FromString,
                     response_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.SessionResponse.SerializeToString,
+            ),
+            'AddAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddAdapter,
+                    request_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.AddAdapterRequest.FromString,
+                    response_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.AddAdapterResponse.SerializeToString,
+            ),
+            'RemoveAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveAdapter,
+                    request_deserializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.RemoveAdapterRequest.FromString,
+                    response_serializer=jaxllm_dot_serve_dot_proto_dot_inference__pb2.RemoveAdapterResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -455,6 +488,60 @@ class Inference(object):
             '/jaxllm.v1.Inference/Session',
             jaxllm_dot_serve_dot_proto_dot_inference__pb2.SessionRequest.SerializeToString,
             jaxllm_dot_serve_dot_proto_dot_inference__pb2.SessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.Inference/AddAdapter',
+            jaxllm_dot_serve_dot_proto_dot_inference__pb2.AddAdapterRequest.SerializeToString,
+            jaxllm_dot_serve_dot_proto_dot_inference__pb2.AddAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxllm.v1.Inference/RemoveAdapter',
+            jaxllm_dot_serve_dot_proto_dot_inference__pb2.RemoveAdapterRequest.SerializeToString,
+            jaxllm_dot_serve_dot_proto_dot_inference__pb2.RemoveAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -68,3 +68,9 @@ def test_prompt_tuning(run):
     _, output = run("prompt_tuning.py")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < 0.75 * losses[0] and output.count(" after\n") == 3
+
+
+def test_adapters(run):
+    names, output = run("adapters.py")
+    assert [line.partition(":")[0] for line in output.splitlines()] == ["no adapter", "gentle", "rough"]
+    assert names["answers"][0].token_ids != names["answers"][2].token_ids

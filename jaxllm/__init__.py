@@ -9,6 +9,8 @@ from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, Unavail
 from jaxllm.base.version import VERSION
 from jaxllm.engine.outputs import Chunk, Completion, Score, Timing, Usage
 from jaxllm.engine.sampling import Sampling
+from jaxllm.models import public as layers
+from jaxllm.models.registry import register
 from jaxllm.text.tools import ToolCall
 
 if TYPE_CHECKING:
@@ -32,13 +34,14 @@ __all__ = [
     "Unavailable",
     "Usage",
     "generate",
+    "register",
     "unload",
 ]
 
 _LAZY = {"LLM": "llm", "generate": "oneshot", "unload": "oneshot", "Client": "client"}
 
-# `jaxllm.errors` and `jaxllm.options` are public names of these two.
-sys.modules.update({"jaxllm.errors": errors, "jaxllm.options": options})
+# The public names of these modules.
+sys.modules.update({"jaxllm.errors": errors, "jaxllm.layers": layers, "jaxllm.options": options})
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from jaxllm.api.lockstep import collective_call
 from jaxllm.api.prompts import answers_each, samplings, split_prompts
 from jaxllm.base.options import Options
 from jaxllm.mesh.hosts import all_hosts
+from jaxllm.models.registry import REGISTERED
 
 _lock = threading.Lock()
 _loaded: dict[Options, LLM] = {}  # at most one
@@ -28,11 +29,16 @@ def _generate(prompt: Any, sampling: Any, n: int | None, progress: bool | None, 
     key = Options(**model_options)
     checked = samplings(len(split_prompts(prompt)[0]), sampling, options, answers_each(n))  # before a slow load
     with _lock:
-        if key not in _loaded:
+        if key not in _loaded or _outdated(_loaded[key]):
             _loaded.clear()  # which closes the old model, once no other thread is using it
             _loaded[key] = LLM(**model_options)
         llm = _loaded[key]
     return llm.generate(prompt, sampling=checked, n=n, progress=progress)
+
+
+def _outdated(llm: LLM) -> bool:
+    """Whether its architecture has been registered anew."""
+    return llm.config.user_code is not REGISTERED.get(llm.config.model_type)
 
 
 def unload() -> None:

@@ -8,7 +8,9 @@ import click
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import public_name
+from jaxllm.cli.flags import flags
 from jaxllm.kernels.formats import QUANTIZED
+from jaxllm.models.importing import Imports, import_architectures
 from jaxllm.weights.gguf.naming import stem
 from jaxllm.weights.locate import open_source
 
@@ -26,6 +28,7 @@ from jaxllm.weights.locate import open_source
     "--calibration-text", metavar="FILE", help="Calibrate on this text, in place of one that the model writes."
 )
 @click.option("--revision", help="The branch, tag or commit of a hub model.")
+@flags(Imports)
 def command(
     arguments: tuple[str, ...],
     model: str | None,
@@ -33,6 +36,7 @@ def command(
     calibrate: bool,
     calibration_text: str | None,
     revision: str | None,
+    import_: tuple[str, ...],
 ) -> None:
     """Write MODEL as an orbax checkpoint in DIR (default: checkpoints/<name>)."""
     given = arguments if model is None else (model, *arguments)
@@ -48,6 +52,7 @@ def command(
     directory = Path(os.path.expanduser(given[1])) if given[1:] else Path("checkpoints", _short_name(source.name))
 
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # orbax starts JAX, which would take an accelerator's memory
+    import_architectures(import_)
     from jaxllm.weights.convert import convert
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # orbax warns of features that this format does not use

@@ -11,6 +11,7 @@ from click.core import ParameterSource
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
+from jaxllm.models.importing import Imports, import_architectures
 
 
 class Flag(click.Option):
@@ -22,9 +23,14 @@ class Flag(click.Option):
 
 
 def flags(declared: Any, skip: Collection[str] = ()) -> Callable[[Any], Any]:
-    """Give a command one flag for each field of a dataclass of options."""
+    """Give a command one flag for each field of a dataclass of options. A model's come with `--import`."""
 
     def decorate(command: Any) -> Any:
+        if declared is Options:
+            (field,) = dataclasses.fields(Imports)
+            command = _flag(field, expose_value=False, callback=lambda _, __, names: import_architectures(names))(
+                command
+            )
         for field in reversed(dataclasses.fields(declared)):
             if field.name not in skip:
                 command = _flag(field)(command)
@@ -49,9 +55,9 @@ def model_options(values: dict[str, Any], positional: str | None = None) -> Opti
     return Options(**chosen)
 
 
-def _flag(field: dataclasses.Field) -> Callable[[Any], Any]:
-    name, kind, text = field.name.replace("_", "-"), field.metadata["flag"], field.metadata["help"]
-    option = partial(click.option, cls=Flag, field=field)
+def _flag(field: dataclasses.Field, **settings: Any) -> Callable[[Any], Any]:
+    name, kind, text = field.name.rstrip("_").replace("_", "-"), field.metadata["flag"], field.metadata["help"]
+    option = partial(click.option, field.name, cls=Flag, field=field, **settings)
     if field.default not in (None, ()):
         text += f"  [default: {field.default}]"
     if kind is bool:

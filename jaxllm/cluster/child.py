@@ -26,11 +26,14 @@ from jaxllm.cluster.messages import Build, Compiling, Failed, FreePort, Hardware
 from jaxllm.cluster.options import WorkerOptions
 from jaxllm.engine.step import Runner
 from jaxllm.kernels.native import library
-from jaxllm.mesh.devices import find_devices
+from jaxllm.mesh.devices import find_devices, has_started
 from jaxllm.mesh.hosts import Hosts, all_hosts, describe_error
 from jaxllm.mesh.net.channel import Channel
 from jaxllm.mesh.net.handshake import connect
 from jaxllm.mesh.net.survey import survey
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.importing import import_architectures, import_installed
+from jaxllm.models.registry import build_model
 from jaxllm.runner.build import Lent, build_runner
 from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.opening import OpenedModel, open_model
@@ -61,16 +64,24 @@ def probe_hardware(worker: WorkerOptions) -> Hardware:
     return Hardware(platform, tuple(memories), pace.read, pace.multiply, disk)
 
 
-def preload() -> None:
+def preload(worker: WorkerOptions) -> None:
     """What a worker does once, for all the children that it forks. None of it starts a thread."""
     for module in ("huggingface_hub.file_download", "huggingface_hub.hf_api", "jaxllm.mesh.gloo"):
         importlib.import_module(module)
     _code()
+    started = has_started()
+    import_architectures(worker.import_)
+    import_installed()
+    if has_started() and not started:
+        raise InvalidArgument(
+            "an architecture's module started JAX's devices as it was imported, which a worker cannot allow; "
+            "make its arrays within methods, or with NumPy"
+        )
 
 
-def warm_up() -> None:
+def warm_up(worker: WorkerOptions) -> None:
     """What a runner can do before it knows its mesh. JAX's devices must wait until it has joined that."""
-    preload()
+    preload(worker)
     with contextlib.suppress(library.NotBuilt, InvalidArgument):  # loading will say so
         library.chosen_path()
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -167,6 +178,7 @@ def _open(
         adapter.fetch(dict.fromkeys(build.shared["adapter"].files))
     own = replace(options, adapter=str(adapter.root) if adapter else None, threads=worker.threads or options.threads)
     opened = open_model(own, source, draft)
+    _check_code(opened.config, build.code_checksum)
     folder = cache_folder("slices") if hardware.disk else None
     kept = KeptSlices(folder, hardware.disk) if folder else None
 
@@ -177,13 +189,31 @@ def _open(
         if not (kept and model):
             return None
         files: Folder = model.source.folder  # type: ignore[attr-defined]
-        return replace(kept, identity=repr((known.get(option, files.root), files.gguf, *changes, _code())))
+        code = _code(), _user_code(model.config)
+        return replace(kept, identity=repr((known.get(option, files.root), files.gguf, *changes, code)))
 
     model_slices, draft_slices = (
         slices(opened, "model", known.get("adapter")),
         slices(opened.draft, "draft_model"),
     )
     return opened, Lent(build.devices, sum(hardware.memories), model_slices, draft_slices)
+
+
+def _check_code(config: ModelConfig, leaders: str) -> None:
+    if (own := config.code_checksum) != leaders:
+        here, there = (f"code with the checksum {each}" if each else "the built-in code" for each in (own, leaders))
+        raise InvalidArgument(
+            f"this worker runs {config.model_type} models with {here}, but the leader with {there}; "
+            "start both with the same --import file"
+        )
+
+
+def _user_code(config: ModelConfig) -> tuple:
+    """With what it declares, which may depend on modules and settings that its checksum does not cover."""
+    if not config.user_code:
+        return ()
+    model = build_model(config)
+    return config.code_checksum, model.declarations(), model.axis_sizes(), model.prefix, model.renamed
 
 
 @functools.cache

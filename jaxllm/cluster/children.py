@@ -119,7 +119,7 @@ def _run(options: WorkerOptions, hardware: Hardware, orders: Connection, vitals:
         vitals.step_seconds += (seconds - vitals.step_seconds) * (_SMOOTHING if vitals.step_seconds else 1)
 
     threading.Thread(target=beat, daemon=True).start()
-    warm_up()
+    warm_up(options)
     with contextlib.suppress(EOFError):
         leader, ticket = orders.recv()
         run(options, hardware, leader, ticket, timed)

@@ -147,6 +147,7 @@ class Build(Message, frozen=True):
     survey: bool = False  # only join and measure the links; another Build will follow
     # "hurry": requests wait, so compile what they need as they need it. "rehearse": only fill the disk's caches.
     purpose: Literal["serve", "hurry", "rehearse"] = "serve"
+    code_checksum: str = ""  # of the leader's architecture, unless that is built in. No code or module is ever sent
 
     def __post_init__(self) -> None:
         if self.index >= len(self.devices):

@@ -8,6 +8,7 @@ from jaxllm.base.declare import boolean, check_fields, integer, option, real, re
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.sizes import parse_size
 from jaxllm.cluster.join import split_address
+from jaxllm.models.importing import Imports
 
 _TOKEN_HELP = "A secret that the leader and its workers share. By default, $JAXLLM_CLUSTER_TOKEN."
 
@@ -71,7 +72,7 @@ class LeaderOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerOptions:
+class WorkerOptions(Imports):
     join: Any = option(None, "HOST:PORT of the leader's --cluster-port, or several, with commas between.", _leaders)
     cluster_token: str | None = option(None, _TOKEN_HELP, _token)
     name: str | None = option(None, "Its name in status and metrics. By default, the host's.", _word)

@@ -46,7 +46,7 @@ class _Worker:
     def run(self) -> NoReturn:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-        preload()
+        preload(self._options)
         self._find_leader()  # a refusal should come at once
         self._hardware = measure(self._options)
         self._children = children = Children(self._options, self._hardware)

@@ -9,6 +9,7 @@ from itertools import groupby, zip_longest
 
 import jax
 import numpy as np
+from jax._src import xla_bridge
 from jax.sharding import Mesh
 
 from jaxllm.base.errors import InvalidArgument
@@ -18,6 +19,10 @@ from jaxllm.base.mesh_shape import AXES, MeshShape, shapes_for
 log = logging.getLogger(__name__)
 
 MAX_VIRTUAL_DEVICES = 256
+
+
+def has_started() -> bool:
+    return xla_bridge.backends_are_initialized()
 
 
 def find_devices(wanted: int = 1) -> list[jax.Device]:

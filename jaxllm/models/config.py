@@ -1,6 +1,7 @@
 """What jaxllm knows of a model's shape, whatever its architecture."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,23 @@ class Mixture:
         return self.experts * (1 - (1 - self.chosen / self.experts) ** tokens)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class UserCode:
+    """An architecture as `register` took it. A config holds on to it, so an open model outlasts a later `register`."""
+
+    decoder: Any  # the subclass of Decoder
+    checksum: str  # of its source, for hosts to compare
+
+    def __repr__(self) -> str:
+        return f"{self.decoder.__name__:.16} with checksum {self.checksum}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """A model's settings, under the names that transformers gives them for Llama. An architecture may subclass it."""
 
-    model_type: str = ""  # this, `dtype` and `eos_token_ids` are filled in for every architecture alike
+    model_type: str = ""  # this and the next three are filled in for every architecture alike
+    user_code: UserCode | None = None  # unless the architecture is built in
     dtype: str | None = None  # as the config declares it; the tensors have the last word
     eos_token_ids: tuple[int, ...] = ()
     # For the planner: each tensor that the files hold quantized, with the name of its format.
@@ -75,6 +88,10 @@ class ModelConfig:
     def __post_init__(self) -> None:
         object.__setattr__(self, "embedding_size", self.embedding_size or self.hidden_size)
         object.__setattr__(self, "windows", self.windows or (0,) * self.num_hidden_layers)
+
+    @property
+    def code_checksum(self) -> str:
+        return self.user_code.checksum if self.user_code else ""
 
     def width_at(self, layer: int) -> int:
         """The width of what a range of layers takes if it starts at `layer`, or gives if it stops there."""

@@ -37,6 +37,7 @@ class Decoder(nnx.Module):
     The constructor declares one layer's parameters. Each is held as a stack, and `shard` says which layer is running.
     """
 
+    model_type: ClassVar[str]  # as in config.json, for `register`. The registry names those that are built in
     prefix: ClassVar[str]  # of its tensors' names, in checkpoints that have one
     ignored: ClassVar[tuple[str, ...]] = ()  # patterns, as in fnmatch, for saved buffers that follow from the config
     renamed: ClassVar[tuple[tuple[str, str], ...]] = ()  # a part of a name in files, and what is declared in its place

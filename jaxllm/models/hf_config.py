@@ -9,8 +9,9 @@ from pathlib import Path
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.jsonfile import Settings
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.importing import import_installed
 from jaxllm.models.quantization import read_quantization
-from jaxllm.models.registry import ARCHITECTURES, MULTIMODAL, architecture
+from jaxllm.models.registry import ARCHITECTURES, MULTIMODAL, REGISTERED, architecture
 from jaxllm.models.settings import require
 
 log = logging.getLogger(__name__)
@@ -37,17 +38,22 @@ def read_config(file: Callable[[str], Path | None]) -> ModelConfig:
     if path is None:
         raise InvalidArgument("the model has no config.json; give a Hugging Face model or a converted checkpoint")
     config = Settings.read(path)
+    import_installed()
     model_type = _model_type(config)
-    if model_type in MULTIMODAL:
+    if model_type in MULTIMODAL and model_type not in REGISTERED:
         config, model_type = _text_model(config, MULTIMODAL[model_type]), MULTIMODAL[model_type]
-    decoder = architecture(model_type)
+    decoder = architecture(model_type, code := REGISTERED.get(model_type))
     read_quantization(file, decoder.quantized_with)  # to refuse a scheme before any weight is downloaded
     for key, value in _FIXED.items():
         require(config, key, value)
-    if "AutoModelForCausalLM" in config.section("auto_map").values:
+    if "AutoModelForCausalLM" in config.section("auto_map").values and not code:
         log.warning("%s names the model's own code in auto_map; jaxllm runs its built-in architecture instead", path)
 
     model = decoder.read_config(config)
+    if code:
+        from jaxllm.models.own import check_config
+
+        check_config(code, model)
     dtype = config.text("dtype", config.text("torch_dtype", "")).removeprefix("torch.")
     ends = _end_tokens(config, Settings.read(file("generation_config.json")))
     if not ends and "eos_token_id" not in config.values:
@@ -55,6 +61,7 @@ def read_config(file: Callable[[str], Path | None]) -> ModelConfig:
     return replace(
         model,
         model_type=model_type,
+        user_code=code,
         dtype=dtype if dtype in ("float32", "float16", "bfloat16") else None,
         eos_token_ids=tuple(end for end in ends if 0 <= end < model.vocab_size),
     )
@@ -67,12 +74,16 @@ def _model_type(config: Settings) -> str:
         re.sub("(forcausallm|forconditionalgeneration|lmheadmodel|model)$", "", name.lower()) for name in classes
     ]
     model_type = config.text("model_type", families[0] if families else None).lower()
-    types = sorted((*ARCHITECTURES, *MULTIMODAL))
-    known = {name.replace("_", "") for name in types}
-    if model_type not in types or (families and known.isdisjoint(families)):
+    types = sorted({*ARCHITECTURES, *MULTIMODAL, *REGISTERED})
+    if model_type in REGISTERED:  # its classes may have any name, but not that of another task
+        generates = any(not re.search("For(?!CausalLM|ConditionalGeneration)[A-Z]", name) for name in classes)
+    else:
+        generates = not {name.replace("_", "") for name in types}.isdisjoint(families)
+    if model_type not in types or (classes and not generates):
         found = f"{classes[0]} (model_type {model_type})" if classes else model_type
         raise config.error(
-            f"the architecture {found:.120} is not supported; use a causal language model of type {', '.join(types)}"
+            f"the architecture {found:.120} is not supported; use a causal language model of type {', '.join(types)}; "
+            "or add your own with jaxllm.register, and give its file to each command and worker with --import"
         )
     return model_type
 

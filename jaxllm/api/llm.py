@@ -11,9 +11,10 @@ import numpy as np
 from jaxllm.api.lockstep import Lockstep, collective, collective_call
 from jaxllm.api.methods import Methods
 from jaxllm.api.prompts import split_prompts
+from jaxllm.api.spread import Spread
 from jaxllm.api.training import Training
 from jaxllm.base.declare import check_names
-from jaxllm.base.options import DEFAULT_MODEL, Options
+from jaxllm.base.options import DEFAULT_MODEL, Options, Serving
 from jaxllm.base.progress import Advance, no_progress
 from jaxllm.engine.batch import Kind
 from jaxllm.engine.calls import run_all, run_streaming
@@ -23,10 +24,11 @@ from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import SCORING, Ask, Prompt, TemplateKwargs
 from jaxllm.engine.outputs import Chunk, Completion, Score, join_chunks, to_score
 from jaxllm.engine.passes import Pass
-from jaxllm.engine.request import Pinned
+from jaxllm.engine.request import Pinned, Request
+from jaxllm.engine.router import Router, Served
 from jaxllm.mesh.hosts import all_hosts
 from jaxllm.models.config import ModelConfig
-from jaxllm.runner.startup import load_model, start_engine
+from jaxllm.runner.startup import load_model, load_replicas, make_router, start_engine
 from jaxllm.text.tools import Tools
 
 if TYPE_CHECKING:
@@ -57,7 +59,11 @@ class LLM(Methods, Training):
 
     @property
     def mesh(self) -> "Mesh":
-        return self._runner.network.mesh
+        """With the axes "stage" and "tensor", after "data" if there are several replicas."""
+        from jaxllm.mesh.devices import join_meshes
+
+        own = [runner.network.mesh for runner in self._runners]
+        return join_meshes(self._engine.meshes if isinstance(self._engine, Spread) else own)
 
     @property
     def partition_specs(self) -> dict[str, Any]:
@@ -69,11 +75,17 @@ class LLM(Methods, Training):
 
     @property
     def _engines(self) -> list[Engine]:
-        return [self._engine]
+        """Of the replicas that this process has devices in."""
+        own = self._engine.own if isinstance(self._engine, Spread) else self._engine
+        return own.engines if isinstance(own, Router) else [own]
+
+    @property
+    def _runners(self) -> list[Any]:
+        return [engine.runner for engine in self._engines]
 
     @property
     def _runner(self) -> Any:
-        return self._engine.runner
+        return self._runners[0]
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._engine.intake.detokenize(token_ids)
@@ -87,22 +99,24 @@ class LLM(Methods, Training):
 
     def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
         requests = [request for ask in asks for request in self._engine.intake.generations(ask)]
-        return [join_chunks(chunks) for chunks in run_all(self._engine, requests, advance)]
+        return [join_chunks(chunks) for chunks in self._run_all(requests, advance)]
 
     def _stream(self, ask: Ask) -> Generator[Chunk, None, None]:
         (request,) = self._engine.intake.generations(ask)
+        engine = self._engine
+        results = engine.run_streaming(request) if isinstance(engine, Spread) else run_streaming(engine, request)
 
-        def chunks() -> Generator[Chunk, None, None]:  # holds self, so the model outlives a temporary LLM
-            yield from run_streaming(self._engine, request)
+        def chunks(held: LLM) -> Generator[Chunk, None, None]:  # so that the model outlives a temporary LLM
+            yield from results
 
-        return chunks()
+        return chunks(self)
 
     def _tokenize(self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None) -> list[int]:
         return self._engine.intake.tokenize(text, special, template_kwargs, tools)
 
     def _embed(self, prompts: list[Any], pooling: str | None, normalize: bool, advance: Advance) -> list[np.ndarray]:
         requests = [Embedding(self._engine.intake, prompt, pooling, normalize) for prompt in prompts]
-        return [vector for (vector,) in run_all(self._engine, requests, advance)]
+        return [vector for (vector,) in self._run_all(requests, advance)]
 
     @collective
     def _score_endings(self, endings: Sequence[tuple[list[int], int]]) -> list[Score]:
@@ -114,11 +128,15 @@ class LLM(Methods, Training):
         for ids, count in endings:
             ids = self._engine.intake.token_ids(ids, "prompt")
             requests.append(Generation(kind, ids, SCORING, len(ids), (), unscored=max(len(ids) - count - 1, 0)))
-        return [to_score(join_chunks(chunks)) for chunks in run_all(self._engine, requests)]
+        return [to_score(join_chunks(chunks)) for chunks in self._run_all(requests)]
 
     def _run(self, passes: Sequence[Pass]) -> list[list[np.ndarray]]:
         requests = [one.request(self._engine.intake) for one in passes]
-        return [arrays for (arrays,) in run_all(self._engine, requests)]
+        return [arrays for (arrays,) in self._run_all(requests)]
+
+    def _run_all(self, requests: Sequence[Request], advance: Advance = no_progress) -> list[list[Any]]:
+        engine = self._engine
+        return engine.run_all(requests, advance) if isinstance(engine, Spread) else run_all(engine, requests, advance)
 
     def _open_session(
         self, timeout: float, idle_timeout: float
@@ -128,21 +146,28 @@ class LLM(Methods, Training):
         def run(one: Pass) -> list[np.ndarray]:
             request = one.request(self._engine.intake, pinned)
             request.timeout = timeout
-            return run_all(self._engine, [request])[0][0]
+            return self._run_all([request])[0][0]
 
         return run, lambda: self._engine.unpin(pinned)
 
 
-def _start(model: str | os.PathLike, arguments: dict[str, Any]) -> Engine:
+def _start(model: str | os.PathLike, arguments: dict[str, Any]) -> Served | Spread:
     """Where the mesh spans processes, each has an engine of its own, and they move in step."""
 
     def read() -> Options:
         check_names(Options, arguments)
         return Options(model, **arguments)  # type: ignore[arg-type]
 
-    hosts = all_hosts(arguments.get("mesh"))
+    hosts = all_hosts(arguments.get("mesh"), arguments.get("replicas"))
     if hosts.count == 1:
         return start_engine(read())
     with collective_call(hosts, "LLM", {}):
         options = hosts.together(read)
-        return Lockstep(hosts, *load_model(options, False), options)
+        count = hosts.together(lambda: options.replica_count)
+        hosts.check_same({"replicas": count}, "give every process the same model and options")
+        if count == 1:
+            return Lockstep(hosts, *load_model(options, False), options)
+        meshes, runners, intake = load_replicas(options, False)
+        if (team := all_hosts(next(mesh for mesh in meshes if mesh.local_devices))).count > 1:
+            return Spread(hosts, meshes, Lockstep(team, runners[0], intake, options))
+        return Spread(hosts, meshes, make_router(options, runners, intake, Serving()))

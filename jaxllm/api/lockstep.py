@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxllm.base.errors import InvalidArgument, Overloaded, Unavailable
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, Unavailable
 from jaxllm.base.options import Options
 from jaxllm.engine.drafts.speculator import Plan
 from jaxllm.engine.embedding import Embedding
@@ -45,10 +45,19 @@ _calling = threading.Lock()
 _inside = threading.local()
 
 
-class Lockstep(Engine):
-    def __init__(self, hosts: Hosts, runner: Runner, intake: Intake, options: Options) -> None:
+class Collective:
+    """What runs an LLM's requests, where several processes must make each call."""
+
+    stopped: Future[JaxllmError]
+
+    def join(self, hosts: Hosts) -> None:
         self.hosts = hosts
         self.identity = hosts.gather(secrets.randbits(64))[0]
+
+
+class Lockstep(Engine, Collective):
+    def __init__(self, hosts: Hosts, runner: Runner, intake: Intake, options: Options) -> None:
+        self.join(hosts)
         intake = dataclasses.replace(intake, seeds=random.Random(self.identity))
         super().__init__(runner, intake, options.prefix_cache, speculate=options.speculate)
         self._count = itertools.count()
@@ -124,12 +133,12 @@ class Lockstep(Engine):
 
 
 def collective(method: F) -> F:
-    """For a method whose object's `_engine` may be a Lockstep: every process must then call it alike."""
+    """For a method whose object's `_engine` may be a Collective: every process must then call it alike."""
     signature = inspect.signature(method)
 
     @functools.wraps(method)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(engine := getattr(self, "_engine", None), Lockstep):
+        if not isinstance(engine := getattr(self, "_engine", None), Collective):
             return method(self, *args, **kwargs)
         bound = signature.bind(engine, *args, **kwargs)
         bound.apply_defaults()
@@ -177,7 +186,7 @@ def _plain(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, Lockstep):
+    if isinstance(value, Collective):
         return value.identity
     if isinstance(value, type) and hasattr(value, "model_json_schema"):  # a pydantic model
         return value.__qualname__

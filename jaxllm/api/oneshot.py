@@ -20,7 +20,7 @@ def generate(
 ) -> Any:
     """Like `LLM(...).generate(...)`, with the options of both. The last model stays loaded until `unload`."""
     arguments = {"prompt": prompt, "sampling": sampling, "n": n, **options, "having a model loaded": bool(_loaded)}
-    with collective_call(all_hosts(options.get("mesh")), "generate", arguments):
+    with collective_call(all_hosts(options.get("mesh"), options.get("replicas")), "generate", arguments):
         return _generate(prompt, sampling, n, progress, options)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxllm.base.declare import boolean, check_fields, integer, one_of, option, refuse
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.base.mesh_shape import parse_mesh
+from jaxllm.base.mesh_shape import DATA, parse_mesh, read_axes
 from jaxllm.base.splits import check_layers, check_rules
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -30,7 +30,18 @@ def _text(name: str, value: Any) -> str:
 
 
 def _mesh(name: str, value: Any) -> Any:
-    return value if hasattr(value, "axis_names") else str(parse_mesh(value))
+    if not hasattr(value, "axis_names"):
+        return str(parse_mesh(value))
+    read_axes(value.shape)
+    return value
+
+
+def _replicas(name: str, value: Any) -> int | str:
+    if isinstance(value, str) and value == "auto":
+        return value
+    if not re.fullmatch("[0-9]{1,4}", str(value)) or not 1 <= int(value) <= 4096:
+        raise refuse(name, "auto, or an integer from 1 to 4096", value)
+    return int(value)
 
 
 def _counts(name: str, value: Any) -> tuple[int, ...]:
@@ -53,6 +64,12 @@ class Options:
     )
     _: KW_ONLY
     mesh: Any = option(None, "STAGESxTENSOR, such as 2x4. By default it is chosen for the devices found.", _mesh)
+    replicas: int | str | None = option(
+        None,
+        "Copies of the model, each on a mesh of its own; by default one. For a leader of workers, auto is as many as "
+        "have ample room.",
+        _replicas,
+    )
     dtype: str = option(
         "auto", "auto keeps the weights as stored; float32 is float32 throughout.", one_of("auto", "float32")
     )
@@ -116,6 +133,22 @@ class Options:
         check_fields(self)
         if self.draft_model and not self.speculate:
             raise InvalidArgument("draft_model has no use with speculate off; leave one out", param="draft_model")
+        if hasattr(self.mesh, "shape") and self.replicas not in (None, size := self.mesh.shape.get(DATA, 1)):
+            raise InvalidArgument(
+                f"replicas is {self.replicas}, but the mesh's {DATA} axis has the size {size}; "
+                f"give the mesh a {DATA} axis with one entry for each replica, and leave replicas out",
+                param="replicas",
+            )
+
+    @property
+    def replica_count(self) -> int:
+        """Where no leader chooses it."""
+        if isinstance(self.replicas, str):
+            raise InvalidArgument(
+                "replicas is auto, which is for a leader of workers (serve --cluster-port); give a number",
+                param="replicas",
+            )
+        return self.mesh.shape.get(DATA, 1) if hasattr(self.mesh, "shape") else self.replicas or 1
 
 
 @dataclass(frozen=True)

@@ -32,10 +32,12 @@ def command(prompt: str | None, prompt_flag: str | None, stats: bool, **values: 
         prompt = sys.stdin.read().removeprefix("\ufeff")
     if not prompt:
         raise InvalidArgument("the prompt is empty; give one as an argument or on standard input")
+    if (replicas := options.replica_count) > 1 and stats:
+        raise InvalidArgument(f"--stats measures one mesh, but --replicas is {replicas}; leave one of them out")
     cluster = find_cluster(ClusterOptions(**given(ClusterOptions, values)))
     if cluster:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python cannot interrupt a wait for another process
-    prints = cluster is None or join(cluster, options.mesh, heartbeat=30).process_id == 0
+    prints = cluster is None or join(cluster, options.mesh, replicas=replicas, heartbeat=30).process_id == 0
     with LLM(**vars(options)) as llm:
         if stats:
             from jaxllm.cli.stats import warm_up

@@ -47,7 +47,8 @@ class Workload:
 def measure(llm: LLM, options: Options, work: Workload) -> dict[str, Any]:
     runner = llm._runner
     work = _fitted(work, runner.limits.max_context)
-    runner.compile_all(heads=False)  # which shapes the load test meets depends on its timing
+    for replica in llm._runners:
+        replica.compile_all(heads=False)  # which shapes the load test meets depends on its timing
     with progress("Measuring"):
         rates, bandwidth = _rates(llm, work, llm.config.vocab_size), memory_bandwidth(llm, options.threads)
     converted_to = saved_tensors(runner.network.loader.tensors).source.quantize

@@ -42,7 +42,8 @@ def warm_up(llm: LLM, prompt: str) -> None:
         llm._runner._draft.runner.compile_all(heads=False)
     for width in (4, 16):  # of steps with drafts
         llm.generate([0] * min(width, llm._engine.intake.max_context), max_tokens=1)
-    llm._engine.between_steps(llm._engine.forget_prefixes).result()
+    (engine,) = llm._engines
+    engine.between_steps(engine.forget_prefixes).result()
     llm._runner.ledgers = []
 
 

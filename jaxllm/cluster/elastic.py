@@ -10,6 +10,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,8 @@ class ElasticPolicy:
         self.leader = Leader("worker {!r}")
         self._fleet = Fleet(self.leader, leading, serving)
         self.replicas = self._fleet.replicas
-        self._options, self._leading = options, leading
+        self._options, self._leading = replace(options, replicas=None), leading  # those of one replica
+        self._wanted = None if options.replicas == "auto" else options.replica_count
         self._rehearsals = Rehearsals(self.leader, self._without, partial(self._fleet.form, purpose="rehearse"))
         self._hopeful_at = 0.0  # when a replica last served, or had workers to try
         self._complaint = ""  # the last about too few workers
@@ -120,9 +122,8 @@ class ElasticPolicy:
         return usable if self._fleet.recipe.assign(usable) else connected
 
     def _arrange(self, workers: Sequence[Member]) -> list[Group]:
-        wanted = self._leading.replicas
         groups = [replica.group for replica in self.replicas]
-        return arrange(groups, workers, wanted if isinstance(wanted, int) else None, self._fleet.recipe.assign)
+        return arrange(groups, workers, self._wanted, self._fleet.recipe.assign)
 
     def _without(self, member: Member) -> list[Assignment]:
         groups = self._arrange([other for other in self._usable() if other is not member])
@@ -130,13 +131,9 @@ class ElasticPolicy:
 
     def _give_up_if_late(self, workers: Sequence[Member]) -> None:
         """Requests wait for any mesh that may yet load, and for `recovery_timeout` if there is none."""
-        now, count, wanted = (
-            time.monotonic(),
-            sum(bool(replica.group) for replica in self.replicas),
-            self._leading.replicas,
-        )
+        now, count, wanted = time.monotonic(), sum(bool(replica.group) for replica in self.replicas), self._wanted
         complaint = "" if count else self._fleet.recipe.why_not(workers)
-        if count and isinstance(wanted, int) and count < wanted:
+        if count and wanted and count < wanted:
             complaint = f"those that are here make {count} of {wanted} replicas"
         if complaint and complaint != self._complaint:
             log.warning("waiting for more workers: %s", complaint)

@@ -97,6 +97,7 @@ def join(
     cluster: ClusterOptions,
     mesh: str | None = None,
     *,
+    replicas: int = 1,
     cpu_devices: int | None = None,
     heartbeat: int = 100,
     address: str | None = None,
@@ -143,7 +144,7 @@ def join(
             f"cannot join the cluster: {error}; give coordinator, num_processes and process_id, or num_processes 1 "
             "to run alone"
         ) from error
-    wanted = cpu_devices or (-(-parse_mesh(mesh).size // (cluster.num_processes or 1)) if mesh else 1)
+    wanted = cpu_devices or -(-parse_mesh(mesh or "1x1").size * replicas // (cluster.num_processes or 1))
     distributed.settings = distributed.Settings(address, token, _PATIENCE * heartbeat)
     gloo.listen_where_reachable(always=True)
     find_devices(wanted)

@@ -26,14 +26,6 @@ def _token(name: str, value: Any) -> str:
     return token
 
 
-def _replicas(name: str, value: Any) -> int | str:
-    if value == "auto":
-        return value
-    if not str(value).isascii() or not str(value).isdecimal() or not 1 <= float(value) <= 4096:
-        raise refuse(name, "auto, or an integer from 1 to 4096", value)
-    return int(value)
-
-
 def _leaders(name: str, value: Any) -> tuple[tuple[str, int], ...]:
     addresses = value.split(",") if isinstance(value, str) else value
     return tuple(dict.fromkeys(split_address(name, address) for address in addresses))
@@ -55,9 +47,6 @@ class LeaderOptions:
     cluster_host: str = option("127.0.0.1", "The address of --cluster-port; 0.0.0.0 is every interface.", _word)
     cluster_token: str | None = option(None, _TOKEN_HELP, _token)
     min_workers: int = option(1, "Workers to wait for before the first start.", integer(1, 4096), int)
-    replicas: int | str = option(
-        1, "Meshes to form, each with the whole model; auto is as many as have ample room.", _replicas
-    )
     rehearse: bool = option(True, "Prepare the meshes that would follow the loss of a worker.", boolean, bool)
     recovery_timeout: float = option(
         60.0, "Seconds that requests wait while the workers cannot hold the model.", real(0, 1e7), float

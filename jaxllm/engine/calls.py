@@ -1,17 +1,17 @@
 """Blocking calls on an engine."""
 
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from functools import partial
 from typing import Any
 
 from jaxllm.base.errors import JaxllmError
 from jaxllm.base.progress import Advance, no_progress
-from jaxllm.engine.engine import Engine
 from jaxllm.engine.request import Request
+from jaxllm.engine.router import Served
 
 
-def run_all(engine: Engine, requests: Sequence[Request], advance: Advance = no_progress) -> list[list[Any]]:
+def run_all(engine: Served, requests: Sequence[Request], advance: Advance = no_progress) -> list[list[Any]]:
     """Run requests together, and return all that each one's sink got. An interruption cancels them."""
     results: list[list[Any]] = [[] for _ in requests]
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -34,7 +34,7 @@ def run_all(engine: Engine, requests: Sequence[Request], advance: Advance = no_p
     return results
 
 
-def run_streaming(engine: Engine, request: Request) -> Iterator[Any]:
+def run_streaming(engine: Served, request: Request) -> Generator[Any, None, None]:
     """Yield a request's results as they come. It starts at the first `next`, and closing cancels it."""
     results: queue.SimpleQueue[tuple[Any, bool]] = queue.SimpleQueue()
     request.sink = lambda result: results.put((result, request.done))

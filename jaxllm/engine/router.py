@@ -12,7 +12,7 @@ from dataclasses import astuple, replace
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from jaxllm.base.errors import JaxllmError
+from jaxllm.base.errors import JaxllmError, Unavailable
 from jaxllm.engine.engine import Engine, Load, check_queue
 from jaxllm.engine.generation import Generation
 from jaxllm.engine.intake import Intake
@@ -42,6 +42,10 @@ class Router:
     def runner(self) -> Runner:
         """For status pages: that of the first engine that serves."""
         return self._candidates()[0].runner
+
+    @property
+    def engines(self) -> list[Engine]:
+        return list(self._engines)
 
     def offer(self, engine: Engine, serving: bool) -> None:
         """Say whether an engine takes requests."""
@@ -101,7 +105,7 @@ class Router:
         if not closing:
             for engine in self._engines:
                 engine.close(error)
-            self.stopped.set_result(error or next(iter(self._engines)).stopped.result())
+            self.stopped.set_result(error or Unavailable("the model was closed"))
 
     def _serving(self) -> list[Engine]:
         return [engine for engine, serving in self._engines.items() if serving and not engine.lost]

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import host_memory
-from jaxllm.base.mesh_shape import AXES, MeshShape, shapes_for
+from jaxllm.base.mesh_shape import AXES, DATA, MeshShape, read_axes, shapes_for
 
 log = logging.getLogger(__name__)
 
@@ -42,39 +42,59 @@ def make_mesh(shape: MeshShape, per_process: Sequence[int] | None = None) -> Mes
 
     `per_process` is how many each process gives. By default they give equally, as far as they can.
     """
-    devices = find_devices(shape.size)
+    return make_meshes(shape, 1, per_process)[0]
+
+
+def make_meshes(shape: MeshShape, replicas: int, per_process: Sequence[int] | None = None) -> list[Mesh]:
+    """One for each replica, on devices of its own."""
+    size, wanted = shape.size * replicas, f"mesh {shape}" + (f" with {replicas} replicas" if replicas > 1 else "")
+    devices = find_devices(size)
     platform, found = devices[0].platform, len(devices)
     owned = [list(own) for _, own in groupby(devices, lambda device: device.process_index)]
-    if shape.size < len(owned):
+    if size < len(owned):
         raise InvalidArgument(
-            f"mesh {shape} has fewer devices than the {len(owned)} processes; "
-            f"try {' or '.join(map(str, shapes_for(len(owned))))}"
+            f"{wanted} has fewer devices than the {len(owned)} processes; "
+            f"try {' or '.join(map(str, shapes_for(-(-len(owned) // replicas))))}"
         )
-    if found < shape.size:
+    if found < size:
         if platform != "cpu":
-            way_out = "try " + " or ".join(map(str, shapes_for(found)))
-        elif shape.size > MAX_VIRTUAL_DEVICES:
+            way_out = "try " + (" or ".join(map(str, shapes_for(found // replicas))) or "fewer replicas")
+        elif size > MAX_VIRTUAL_DEVICES:
             way_out = f"at most {MAX_VIRTUAL_DEVICES} virtual CPU devices are made"
         else:
-            each = -(-shape.size // len(owned))
+            each = -(-size // len(owned))
             way_out = f"set JAX_NUM_CPU_DEVICES={each} before JAX starts, as none can be added later"
         kinds = ", ".join(sorted({device.device_kind for device in devices}))
-        raise InvalidArgument(f"mesh {shape} needs {shape.size} devices, found {found} ({kinds}); {way_out}")
-    if platform == "cpu" and shape.size > len(owned):
-        log.info("no accelerator found: mesh %s runs on %d virtual CPU devices", shape, shape.size)
+        raise InvalidArgument(f"{wanted} needs {size} devices, found {found} ({kinds}); {way_out}")
+    if platform == "cpu" and size > len(owned):
+        log.info("no accelerator found: %s runs on %d virtual CPU devices", wanted, size)
     if per_process:
         chosen = [device for own, count in zip(owned, per_process, strict=True) for device in own[:count]]
     else:
         dealt = [device for turn in zip_longest(*owned) for device in turn if device is not None]
-        chosen = sorted(dealt[: shape.size], key=devices.index)
-    return Mesh(np.array(chosen).reshape(shape.stages, shape.tensor), AXES)
+        chosen = sorted(dealt[:size], key=devices.index)
+    return [Mesh(own, AXES) for own in np.array(chosen).reshape(replicas, shape.stages, shape.tensor)]
 
 
 def adopt_mesh(mesh: Mesh) -> Mesh:
-    """The devices of a user's mesh, with JAX's default axis types."""
-    if tuple(mesh.axis_names) != AXES or not isinstance(mesh, Mesh):
-        raise InvalidArgument(f"mesh must be a jax.sharding.Mesh with the axes {AXES}, got {tuple(mesh.axis_names)}")
-    return Mesh(mesh.devices, AXES)
+    """For a user's mesh of one replica."""
+    (only,) = replica_meshes(mesh)
+    return only
+
+
+def replica_meshes(mesh: Mesh) -> list[Mesh]:
+    """The devices of each replica in a user's mesh, under our names and with JAX's default axis types."""
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        raise InvalidArgument(f"mesh must be a jax.sharding.Mesh that has devices, got {mesh}", param="mesh")
+    names = read_axes(mesh.shape)
+    ordered = np.moveaxis(mesh.devices, list(map(mesh.axis_names.index, names.values())), range(len(names)))
+    sizes = [mesh.shape[names[axis]] if axis in names else 1 for axis in (DATA, *AXES)]
+    return [Mesh(own, AXES) for own in ordered.reshape(sizes)]
+
+
+def join_meshes(meshes: Sequence[Mesh]) -> Mesh:
+    """The replicas as one mesh, which has a data axis if they are several."""
+    return Mesh(np.stack([mesh.devices for mesh in meshes]), (DATA, *AXES)) if meshes[1:] else meshes[0]
 
 
 def free_memory(mesh: Mesh) -> int:

@@ -83,7 +83,7 @@ class Hosts:
                     )
 
 
-def all_hosts(mesh: Any = None) -> Hosts:
+def all_hosts(mesh: Any = None, replicas: Any = None) -> Hosts:
     """The processes of a Mesh. For a shape or None, all that joined jax.distributed, which starts JAX's devices."""
     if "jax" not in sys.modules:
         return Hosts()
@@ -100,8 +100,8 @@ def all_hosts(mesh: Any = None) -> Hosts:
         # JAX tells the number of processes only once it is too late to add virtual devices. Spare ones do no harm.
         told = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("SLURM_NTASKS")
         wanted = 1
-        with contextlib.suppress(ValueError):  # a bad shape is reported later, on every process
-            wanted = -(-parse_mesh(mesh).size // int(told or 2))
+        with contextlib.suppress(ValueError, TypeError):  # a bad option is reported later, on every process
+            wanted = -(-parse_mesh(mesh or "1x1").size * int(replicas or 1) // int(told or 2))
         gloo.listen_where_reachable()
         devices = find_devices(wanted)
     processes = tuple(sorted({device.process_index for device in devices}))

@@ -115,10 +115,10 @@ def _model_problems(model: Decoder, config: ModelConfig) -> Iterator[str]:
         yield "must set self.config to its argument; make any change in read_config"
     if not isinstance(getattr(model, "vocabulary", None), Vocabulary):
         yield "must set self.vocabulary to a Vocabulary"
-    for path, value in nnx.to_flat_state(nnx.state(model)):
+    for keys, value in nnx.to_flat_state(nnx.state(model)):
         if not isinstance(value, Weight):
             yield (
-                f"holds an array as {'.'.join(map(str, path))}; declare weights with the layers of jaxllm.layers, "
+                f"holds an array as {'.'.join(map(str, keys))}; declare weights with the layers of jaxllm.layers, "
                 "and make constants in the method that uses them"
             )
     sizes, declarations = model.axis_sizes(), model.declarations()

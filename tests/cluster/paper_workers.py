@@ -65,8 +65,9 @@ def plain(limits, build):
 def led(model, load=plain, names="a", mesh=None, kv_cache_tokens=None, worker=None, **options):
     """Yields the router, with the `policy`, its `workers` by name, and a way to have another `join`."""
     address, workers = ("127.0.0.1", free_port()), {}
+    loading = Options(model, mesh=mesh, kv_cache_tokens=kv_cache_tokens, replicas=options.pop("replicas", None))
     leading = LeaderOptions(cluster_port=address[1], **{"rehearse": False, "min_workers": len(names)} | options)
-    policy = ElasticPolicy(Options(model, mesh=mesh, kv_cache_tokens=kv_cache_tokens), leading, Serving())
+    policy = ElasticPolicy(loading, leading, Serving())
 
     def join(name, load=load):
         with contextlib.suppress(ConnectionRefusedError):

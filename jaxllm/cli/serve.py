@@ -1,5 +1,6 @@
 """jaxllm serve"""
 
+from functools import partial
 from typing import Any, NoReturn
 
 import click
@@ -28,7 +29,7 @@ def command(positional: str | None, **values: Any) -> int:
     """Serve a model over gRPC and OpenAI-compatible HTTP."""
     LogOptions(**given(LogOptions, values)).apply()
 
-    from jaxllm.cluster.local import LocalPolicy
+    from jaxllm.runner.startup import start_engine
     from jaxllm.serve.server import serve
 
     options = model_options(values, positional)
@@ -44,7 +45,6 @@ def command(positional: str | None, **values: Any) -> int:
             raise InvalidArgument(f"{_first_flag(fixed)} is for a fixed mesh, and --cluster-port for workers; give one")
         policy = ElasticPolicy(options, LeaderOptions(**token_from_environment() | leading), serving)
         return serve(policy.start, options.model, server, cluster=policy.status)
-    local = LocalPolicy(options, serving)
     if cluster := find_cluster(ClusterOptions(**fixed)):
         if options.replica_count > 1:
             raise InvalidArgument(
@@ -52,7 +52,12 @@ def command(positional: str | None, **values: Any) -> int:
                 "for replicas on several hosts, use --cluster-port and workers"
             )
         _serve_on_fixed_mesh(cluster, options, server, serving)
-    return serve(local.start, options.model, server, cluster=local.status)
+    if options.replica_count > 1:
+        from jaxllm.cluster.local import LocalReplicas
+
+        replicas = LocalReplicas(options, serving)
+        return serve(replicas.start, options.model, server, cluster=replicas.status)
+    return serve(partial(start_engine, options, serving), options.model, server)
 
 
 def _serve_on_fixed_mesh(

@@ -1,4 +1,4 @@
-"""The policy for a server that computes in its own process, on one mesh or on one for each replica."""
+"""A server's replicas on its own devices, with no workers."""
 
 from dataclasses import asdict
 from typing import Any
@@ -9,7 +9,7 @@ from jaxllm.engine.router import Router, Served
 from jaxllm.runner.startup import start_engine
 
 
-class LocalPolicy:
+class LocalReplicas:
     def __init__(self, options: Options, serving: Serving) -> None:
         self._options, self._serving = options, serving
         self._replicas: list[Engine] = []
@@ -30,4 +30,4 @@ class LocalPolicy:
             }
             for number, engine in enumerate(self._replicas)
         ]
-        return {"replicas": replicas} if replicas else {}
+        return {"replicas": replicas}

@@ -15,6 +15,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ class Imports:
 def import_architectures(names: Sequence[str]) -> None:
     for name in names:
         try:
-            if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+            if name.lower().endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
                 _import_file(Path(name).expanduser().resolve())
             else:
                 with _search_path():
@@ -78,13 +79,13 @@ def import_installed() -> None:
 
 def _import_file(path: Path) -> None:
     """It may import the modules beside it, and they it, unless its name is that of another module."""
-    if path.suffix != ".py" or not path.is_file():
+    if path.suffix.lower() != ".py" or not path.is_file():
         raise InvalidArgument(f"{path} is not a .py file; give one, or the name of a module")
     with _search_path(path.parent):
         name = path.stem if _is_module(path) else f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
         if name in sys.modules:
             return
-        spec = importlib.util.spec_from_file_location(name, path)
+        spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
         assert spec
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:  # from its source, which is what its checksum is of: bytecode can miss a quick change

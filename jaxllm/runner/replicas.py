@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import host_memory, usable_cores
-from jaxllm.base.mesh_shape import MeshShape, parse_mesh
+from jaxllm.base.mesh_shape import AXES, MeshShape, parse_mesh
 from jaxllm.mesh.devices import find_devices, free_memory, make_meshes, replica_meshes
 from jaxllm.mesh.hosts import Hosts
 from jaxllm.planning.capacity import Device, choose_mesh
@@ -25,10 +25,12 @@ def build_replicas(opened: OpenedModel, serving: bool, hosts: Hosts) -> tuple[li
     if hosts.count > 1:
         facts = hosts.together(lambda: model_facts(opened, open_tensors(opened)))
         hosts.check_same(facts, "give every process the same model and options")
-    if opened.options.mesh is None:
-        opened = _with_shape(opened, hosts)
-    asked, count = opened.options.mesh, opened.options.replica_count
-    meshes = make_meshes(parse_mesh(asked), count) if isinstance(asked, str) else replica_meshes(asked)
+    if (asked := opened.options.mesh) is None:
+        opened, meshes = _choose_meshes(opened, hosts)
+    elif isinstance(asked, str):
+        meshes = make_meshes(parse_mesh(asked), opened.options.replica_count)
+    else:
+        meshes = replica_meshes(asked)
     _check_processes(meshes)
     own = [mesh for mesh in meshes if mesh.local_devices]
     threads = max((opened.options.threads or usable_cores()) // len(own), 1)
@@ -53,7 +55,7 @@ def build_replicas(opened: OpenedModel, serving: bool, hosts: Hosts) -> tuple[li
     return meshes, runners
 
 
-def _with_shape(opened: OpenedModel, hosts: Hosts) -> OpenedModel:
+def _choose_meshes(opened: OpenedModel, hosts: Hosts) -> tuple[OpenedModel, list[Mesh]]:
     """The best mesh of an equal share of the devices. Virtual ones are made only as far as they are needed."""
     options, count = opened.options, opened.options.replica_count
     stages = len(options.stage_layers or "1")
@@ -65,26 +67,30 @@ def _with_shape(opened: OpenedModel, hosts: Hosts) -> OpenedModel:
     memory = min(hosts.gather(min((_memory(device, len(local)) for device in local), default=0)))
     devices = [Device(memory, device.process_index, platform) for device in meshes[0].devices.flat]
     placement = choose_mesh(opened.config, options, beside_draft(devices, opened.draft_bytes))
-    return replace(opened, options=replace(options, mesh=str(placement.shape), stage_layers=placement.stage_layers))
+    meshes = [Mesh(mesh.devices.reshape(placement.shape.stages, placement.shape.tensor), AXES) for mesh in meshes]
+    return replace(opened, options=replace(options, stage_layers=placement.stage_layers)), meshes
 
 
 def _memory(device: jax.Device, sharing: int) -> int:
     return host_memory() // sharing if device.platform == "cpu" else free_memory(Mesh(np.array([device]), ("device",)))
 
 
-def processes_of(mesh: Mesh) -> list[int]:
-    return sorted({device.process_index for device in mesh.devices.flat})
-
-
 def _check_processes(meshes: Sequence[Mesh]) -> None:
-    """The processes of one mesh take each step together, so they could not run a second replica beside it."""
-    first: dict[int, int] = {}
-    for number, mesh in enumerate(meshes):
-        for process in processes_of(mesh):
-            other = first.setdefault(process, number)
-            if other != number and len(processes_of(mesh)) + len(processes_of(meshes[other])) > 2:
-                raise InvalidArgument(
-                    f"process {process} has devices of replicas {other} and {number}, but a replica that spans "
-                    "processes must have them to itself; lay the data axis across the processes, or use fewer replicas",
-                    param="mesh",
-                )
+    """The processes of one mesh take each step together, so they could not run a second replica beside it.
+
+    And new weights are gathered once for each of a process's replicas, by all processes at once.
+    """
+    spans, held = [{device.process_index for device in mesh.devices.flat} for mesh in meshes], dict[int, list[int]]()
+    for number, span in enumerate(spans):
+        for process in span:
+            held.setdefault(process, []).append(number)
+    for process, numbers in held.items():
+        if numbers[1:] and any(len(spans[number]) > 1 for number in numbers):
+            raise InvalidArgument(
+                f"process {process} has devices of replicas {numbers[0]} and {numbers[1]}, but a replica that spans "
+                "processes must have them to itself; lay the data axis across the processes, or use fewer replicas"
+            )
+    if len({len(numbers) for numbers in held.values()}) > 1:
+        raise InvalidArgument(
+            f"{len(meshes)} replicas do not fall evenly on {len(held)} processes; give each process as many"
+        )

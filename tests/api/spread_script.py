@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxllm
 from tests.api.script import PROMPTS, SMALL, arrays, attempt, join_launch, tokens
@@ -29,6 +30,7 @@ def answers(llm):
 def use(**options):
     with jaxllm.LLM(model, **SMALL, **options) as llm:
         found = {"answers": answers(llm), "mesh": dict(llm.mesh.shape)}
+        llm.generate([[5]] * 4, max_tokens=1)
         found["generated here"] = [engine.load().generated_tokens for engine in llm._engines]
         found["unseeded"] = [each.token_ids for each in llm.generate(PROMPTS, max_tokens=9, ignore_eos=True)]
         found["disagreement"] = attempt(lambda: llm.generate(PROMPTS[me % 2]))
@@ -36,7 +38,9 @@ def use(**options):
             session.forward([5] * 120)
             found["long session"] = attempt(lambda: session.forward([5] * 120))
         found["in its pages"] = len(llm.generate([PROMPTS[1]] * 8, max_tokens=1))
-        llm.load_weights({"model.norm.weight": np.zeros(72, np.float32)})
+        everywhere = NamedSharding(llm.mesh, PartitionSpec(llm.mesh.axis_names))
+        zeros = jax.make_array_from_callback((72,), everywhere, np.zeros(72, np.float32).__getitem__)
+        llm.load_weights({"model.norm.weight": zeros})
         found["new weights"] = [each.token_ids for each in llm.generate([[5]] * 4, max_tokens=1, temperature=0)]
     return found | {"closed": attempt(lambda: llm.generate([5]))}
 
@@ -74,6 +78,10 @@ def failing():
 def crossed():
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, -1)), ("model", "data"))
     return attempt(lambda: jaxllm.LLM(model, mesh=mesh))
+
+
+def uneven():
+    return attempt(lambda: jaxllm.LLM(model, replicas=3))
 
 
 def unlike():

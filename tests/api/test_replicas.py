@@ -5,6 +5,7 @@ import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -120,6 +121,13 @@ def test_threads_and_memory_are_shared_out(tiny_llama, monkeypatch):
     assert (threads_of_2, threads_of_4) == ({4}, {2}) and tokens_of_4 <= tokens_of_2 / 2
 
 
+def test_accelerators_are_shared_out(tiny_llama, monkeypatch):
+    """The planner takes the ten virtual devices for GPUs."""
+    monkeypatch.setattr("jaxllm.runner.replicas.find_devices", lambda wanted: [SimpleNamespace(platform="gpu")] * 10)
+    with jaxllm.LLM(tiny_llama, replicas=3, **SMALL) as llm:
+        assert llm.mesh.shape["data"] == 3 and np.ravel(ids(llm.mesh)).tolist() == list(range(9))
+
+
 def test_the_example(tiny_llama, monkeypatch, capsys):
     script = str(Path(__file__).parents[2] / "examples" / "replicas.py")
     monkeypatch.setattr(sys, "argv", [script, str(tiny_llama)])
@@ -194,10 +202,11 @@ def test_every_process_gets_every_result(tiny_llama, tmp_path, expected):
 @pytest.mark.slow
 def test_processes_that_have_several_devices(tmp_path, llm, expected):
     model = tiny.write_model(tmp_path / "model", tiny.LLAMA, max_position_embeddings=2048)
-    found = run_cases(model, tmp_path, 2, "string", "own_mesh", "crossed", "tools", "gradients")
+    found = run_cases(model, tmp_path, 2, "string", "own_mesh", "crossed", "uneven", "tools", "gradients")
     assert_spread([own["string"] for own in found], expected, [2, 1, 2])
     assert_spread([own["own_mesh"] for own in found], expected, [4, 1, 1])
     assert all("has devices of replicas 0 and 1" in own["crossed"] and own["tools"] == "f" for own in found)
+    assert all("3 replicas do not fall evenly on 2 processes" in own["uneven"] for own in found)
     np.testing.assert_allclose([own["gradients"] for own in found], [spread_script.gradients(llm)] * 2, atol=1e-3)
 
 

@@ -239,7 +239,7 @@ def test_the_ways_to_import_it(model, tmp_path, monkeypatch, way):
     if "entry" in way:
         install(tmp_path, "starcoder2" if way == "module entry" else "starcoder2:Starcoder2")
     if "file" in way:  # it imports its neighbour
-        (file := tmp_path / ("json.py" if way == "shadowed file" else "starcoder2_too.py")).write_text(
+        (file := tmp_path / ("json.py" if way == "shadowed file" else "starcoder2 too.PY")).write_text(
             "import starcoder2"
         )
         importing.import_architectures([str(file), str(tmp_path / "starcoder2.py")])
@@ -298,7 +298,8 @@ def test_no_code_runs_from_a_models_folder_even_on_the_path(model, tmp_path, mon
     assert not [*folder.glob("*.ran"), *(tmp_path / "converted").rglob("*.py")] and sys.path == before
 
 
-def test_workers_run_only_their_own_copy_and_notice_a_change(model, tmp_path):
+@pytest.mark.parametrize("changing", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_workers_run_only_their_own_copy_and_notice_a_change(model, tmp_path, changing):
     """The change swaps two tensors of one shape, so slices that were kept for the first code would fit the second."""
     source, file = EXAMPLE.read_text(), tmp_path / "starcoder2.py"
     file.write_text(source)
@@ -308,6 +309,8 @@ def test_workers_run_only_their_own_copy_and_notice_a_change(model, tmp_path):
         cluster.start_worker("a", "--config", tmp_path / "worker.yaml")
         cluster.leader.ready()
         assert client.generate(PROMPTS[2], **GREEDY).token_ids == reference_greedy(model, PROMPTS[2], 8)
+        if not changing:
+            return
         slices = tmp_path / "a/cache/jaxllm/slices"
         kept = until(lambda: not any(slices.glob("*.part")) and len(os.listdir(slices)))
         cluster.leader.stop()

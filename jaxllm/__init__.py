@@ -14,6 +14,7 @@ from jaxllm.models.registry import register
 from jaxllm.text.tools import ToolCall
 
 if TYPE_CHECKING:
+    from jaxllm.api.chain import Chain
     from jaxllm.api.client import Client
     from jaxllm.api.llm import LLM
     from jaxllm.api.oneshot import generate, unload
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "LLM",
+    "Chain",
     "Chunk",
     "Client",
     "Completion",
@@ -38,7 +40,7 @@ __all__ = [
     "unload",
 ]
 
-_LAZY = {"LLM": "llm", "generate": "oneshot", "unload": "oneshot", "Client": "client"}
+_LAZY = {"LLM": "llm", "generate": "oneshot", "unload": "oneshot", "Client": "client", "Chain": "chain"}
 
 # The public names of these modules.
 sys.modules.update({"jaxllm.errors": errors, "jaxllm.layers": layers, "jaxllm.options": options})

@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from jaxllm.api.lockstep import Lockstep, collective
+from jaxllm.api.lockstep import Collective, collective
 from jaxllm.base.adapter_options import DEFAULT_SLOTS, adapter_source, room_for
 from jaxllm.engine.engine import Engine
 from jaxllm.mesh.hosts import Hosts
 
 
 class LocalAdapters(abc.ABC):
+    _engine: Any
+
     @property
     @abc.abstractmethod
     def _engines(self) -> list[Engine]:
@@ -21,7 +23,7 @@ class LocalAdapters(abc.ABC):
     @property
     def adapters(self) -> list[str]:
         """The names that requests may give."""
-        return list(self._engines[0].intake.adapters.named)
+        return list(self._engine.intake.adapters.named)
 
     @collective
     def add_adapter(self, name: str, source: str | os.PathLike | Mapping[str, Any]) -> None:
@@ -30,8 +32,8 @@ class LocalAdapters(abc.ABC):
         `source` is peft's folder, a hub id, or a mapping from peft's names to arrays in any sharding, whose change to a
         matrix is lora_B @ lora_A. Nothing is compiled if there is room for its rank: see `max_adapter_rank`.
         """
-        first = self._engines[0]
-        adapters, hosts = first.intake.adapters, first.hosts if isinstance(first, Lockstep) else Hosts()
+        adapters = self._engine.intake.adapters
+        hosts = self._engine.hosts if isinstance(self._engine, Collective) else Hosts()
         adapter = hosts.together(lambda: adapters.read(name, adapter_source("source", source)))
         hosts.check_same({"the adapter": adapter.digest.hex()[:12]}, "give every process the same files")
         for engine in self._engines:
@@ -42,7 +44,7 @@ class LocalAdapters(abc.ABC):
     @collective
     def remove_adapter(self, name: str) -> None:
         """Requests that have begun with it still end with it."""
-        self._engines[0].intake.adapters.remove(name)
+        self._engine.intake.adapters.remove(name)
 
 
 def _has_room(engine: Engine, rank: int) -> bool:

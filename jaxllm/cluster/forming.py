@@ -122,7 +122,8 @@ class Formation:
         options["max_context"] = self._recipe.context or options["max_context"]
         rest = devices, self._recipe.digest, max(self._deadline - time.monotonic(), 0), survey, self.purpose
         for index, seat in enumerate(seats):
-            self.runner.send(index, Build(options, self._leader.shared, coordinator, seat.address, index, *rest))
+            code = self._recipe.config.code_checksum
+            self.runner.send(index, Build(options, self._leader.shared, coordinator, seat.address, index, *rest, code))
 
     def _weigh_links(self, reports: list[Surveyed]) -> None:
         with self._leader.changed:

@@ -8,6 +8,7 @@ from jaxllm.base.declare import boolean, check_fields, integer, option, real, re
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.sizes import parse_size
 from jaxllm.cluster.join import split_address
+from jaxllm.models.importing import Imports
 
 _TOKEN_HELP = "A secret that the leader and its workers share. By default, $JAXLLM_CLUSTER_TOKEN."
 
@@ -23,14 +24,6 @@ def _token(name: str, value: Any) -> str:
     if not isinstance(value, str) or not (token := value.strip()) or not token.isprintable():
         raise InvalidArgument(f"{name} must be printable characters, and at least one")
     return token
-
-
-def _replicas(name: str, value: Any) -> int | str:
-    if value == "auto":
-        return value
-    if not str(value).isascii() or not str(value).isdecimal() or not 1 <= float(value) <= 4096:
-        raise refuse(name, "auto, or an integer from 1 to 4096", value)
-    return int(value)
 
 
 def _leaders(name: str, value: Any) -> tuple[tuple[str, int], ...]:
@@ -54,9 +47,6 @@ class LeaderOptions:
     cluster_host: str = option("127.0.0.1", "The address of --cluster-port; 0.0.0.0 is every interface.", _word)
     cluster_token: str | None = option(None, _TOKEN_HELP, _token)
     min_workers: int = option(1, "Workers to wait for before the first start.", integer(1, 4096), int)
-    replicas: int | str = option(
-        1, "Meshes to form, each with the whole model; auto is as many as have ample room.", _replicas
-    )
     rehearse: bool = option(True, "Prepare the meshes that would follow the loss of a worker.", boolean, bool)
     recovery_timeout: float = option(
         60.0, "Seconds that requests wait while the workers cannot hold the model.", real(0, 1e7), float
@@ -71,7 +61,7 @@ class LeaderOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerOptions:
+class WorkerOptions(Imports):
     join: Any = option(None, "HOST:PORT of the leader's --cluster-port, or several, with commas between.", _leaders)
     cluster_token: str | None = option(None, _TOKEN_HELP, _token)
     name: str | None = option(None, "Its name in status and metrics. By default, the host's.", _word)

@@ -17,6 +17,16 @@ def check_layers(name: str, value: Any) -> range:
     return layers
 
 
+def held_layers(layers: range | None, depth: int) -> range:
+    """Those that the option `layers` leaves of a model that has `depth`."""
+    if layers and layers.stop > depth:
+        raise InvalidArgument(
+            f"layers is {layers.start}:{layers.stop}, but the model has {depth} layers; give a range within 0:{depth}",
+            param="layers",
+        )
+    return layers or range(depth)
+
+
 def check_rules(name: str, value: Any) -> tuple[tuple[str, str | None], ...]:
     """As pairs, since options are hashed."""
     if isinstance(value, list | tuple) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in value):

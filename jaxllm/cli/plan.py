@@ -23,7 +23,7 @@ from jaxllm.runner.opening import open_model
 
 MAX_DEVICES = 1024
 _CPU_PACE, _ACCELERATOR_PACE = Pace(2e10, 1e11), Pace(1e12, 5e13)
-_USED = "model mesh dtype quantize kernels max_context kv_cache_tokens stage_layers partition_rules"
+_USED = "model mesh dtype quantize kernels max_context kv_cache_tokens layers stage_layers partition_rules"
 _USED += " kv_dtype sync_dtype revision adapter draft_model"
 
 
@@ -107,7 +107,8 @@ def command(
         held = quantization(config, options) or float_format(config, options).name
         if held == "bfloat16" and not config.dtype:
             held = "16-bit weights assumed: its config names no dtype"
-        click.echo(f"Model:   {public_name(options.model)} ({config.num_hidden_layers} layers, {held})")
+        part = f"{options.layers.start}:{options.layers.stop} of " if options.layers else ""
+        click.echo(f"Model:   {public_name(options.model)} ({part}{config.num_hidden_layers} layers, {held})")
         if mixture := config.mixture:
             kept = f", held as {mixture.format}" if mixture.format and held != "float32" else ""
             click.echo(f"Experts: {mixture.experts} in a layer, of which a token uses {mixture.chosen}{kept}")

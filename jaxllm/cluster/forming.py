@@ -119,6 +119,7 @@ class Formation:
         # Workers tokenize nothing, and get the adapter from here, so they need not see either's URL.
         options = asdict(replace(self.assignment.options, tokenizer=None, chat_template=None, adapter=None))
         options["max_context"] = self._recipe.context or options["max_context"]
+        options["layers"] = (layers := options["layers"]) and f"{layers.start}:{layers.stop}"
         rest = devices, self._recipe.digest, max(self._deadline - time.monotonic(), 0), survey, self.purpose
         for index, seat in enumerate(seats):
             self.runner.send(index, Build(options, self._leader.shared, coordinator, seat.address, index, *rest))

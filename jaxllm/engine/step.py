@@ -187,6 +187,8 @@ class Description:
     stage_layers: tuple[int, ...] = ()  # how many each stage has
     device_processes: tuple[int, ...] = ()  # the process of each device, stage by stage
     kv_dtype: str | None = None  # what the cache is held as, whether that was asked for or not
+    first_layer: int = 0  # it holds these layers, and the embedding and the head if they reach the model's ends
+    stop_layer: int = 0
 
 
 class Runner(Protocol):

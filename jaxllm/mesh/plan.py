@@ -50,6 +50,24 @@ class ShardPlan:
     layers: tuple[range, ...]  # of each stage
     splits: Mapping[str, Split]  # by logical axis
     rules: Rules
+    depth: int  # the layers of the whole model, by which `layers` are numbered
+
+    @property
+    def held(self) -> range:
+        """The layers of all stages."""
+        return range(self.layers[0].start, self.layers[-1].stop)
+
+    @property
+    def has_embedding(self) -> bool:
+        return self.held.start == 0
+
+    @property
+    def has_head(self) -> bool:
+        return self.held.stop == self.depth
+
+    def ends_of(self, stage: int) -> tuple[bool, bool]:
+        """Whether a stage holds what comes before the model's layers, and what comes after them."""
+        return self.layers[stage].start == 0, self.layers[stage].stop == self.depth
 
     @property
     def slots(self) -> int:
@@ -63,18 +81,20 @@ def plan_shards(
     stage_layers: Sequence[int] | None = None,
     chosen: Chosen = None,
     spans_hosts: bool = False,
+    held: range | None = None,
 ) -> ShardPlan:
-    """`spans_hosts` says whether the devices of some stage are on several hosts."""
-    layers, devices = model.layers, shape.tensor
+    """`spans_hosts` says whether the devices of some stage are on several hosts. `held` are the layers, if not all."""
+    held, devices = held or range(model.layers), shape.tensor
+    owner, layers = "the model" if len(held) == model.layers else f"the range {held.start}:{held.stop}", len(held)
     if shape.stages > layers:
         raise InvalidArgument(
-            f"mesh {shape} has {shape.stages} stages, but the model has {layers} layers; try 1x{shape.size}"
+            f"mesh {shape} has {shape.stages} stages, but {owner} has {layers} layers; try 1x{shape.size}"
         )
-    counts = stage_layers or balance_layers(model, [1.0] * shape.stages)
+    counts = stage_layers or balance_layers(model, [1.0] * shape.stages, held)
     if len(counts) != shape.stages or sum(counts) != layers:
         raise InvalidArgument(
             f"stage_layers must have one count for each of the {shape.stages} stages of mesh {shape} and add up to "
-            f"the model's {layers} layers, got {','.join(map(str, counts))}"
+            f"{owner}'s {layers} layers, got {','.join(map(str, counts))}"
         )
     rules = rules_for(chosen, "experts" in model.sizes and _keeps_experts_whole(model.sizes, devices, spans_hosts))
     splits = {
@@ -82,14 +102,15 @@ def plan_shards(
         for axis, size in model.sizes.items()
     }
     splits |= _split_heads(model.sizes, devices)
-    return ShardPlan(shape, tuple(range(*ends) for ends in pairwise([0, *accumulate(counts)])), splits, rules)
+    stages = tuple(range(*ends) for ends in pairwise(accumulate(counts, initial=held.start)))
+    return ShardPlan(shape, stages, splits, rules, model.layers)
 
 
-def balance_layers(model: Dimensions, speeds: Sequence[float]) -> list[int]:
+def balance_layers(model: Dimensions, speeds: Sequence[float], held: range) -> list[int]:
     """Layers for each stage, so that all take about as long. The head counts as work of the last."""
-    extra = [0.0] * (len(speeds) - 1) + [model.head_cost]
+    extra = [0.0] * (len(speeds) - 1) + [model.head_cost * (held.stop == model.layers)]
     counts = [1] * len(speeds)
-    for _ in range(model.layers - len(speeds)):
+    for _ in range(len(held) - len(speeds)):
         counts[min(range(len(speeds)), key=lambda s: (counts[s] + 1 + extra[s]) / speeds[s])] += 1
     return counts
 

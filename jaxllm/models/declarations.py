@@ -55,6 +55,14 @@ class Declaration:
         slots = ("layers", "experts") if self.experts else "layers" if self.place == "layers" else "ends"
         return slots, self.rows[0], *([self.columns] if self.columns else [])
 
+    def names_for(self, held: range, depth: int) -> list[str]:
+        """Its tensors that go with the layers `held`, of a model that has `depth`."""
+        if self.place == "layers":
+            return [tensor.name.format(layer) for layer in self.among(held) for tensor in self.tensors]
+        at = {"first": held.start == 0, "last": held.stop == depth}
+        places = ("first", "last") if self.place == "ends" else (self.place,) * len(self.tensors)
+        return [tensor.name for tensor, place in zip(self.tensors, places, strict=True) if at[place]]
+
     def among(self, layers: range) -> list[int]:
         """Those of some layers that have it."""
         return [layer for layer in layers if self.layers is None or layer in self.layers]

@@ -70,6 +70,8 @@ class Experts(nnx.Module):
         self.down = _Stack(down, "expert_mlp", "down", self.bias, layers)
 
     def __call__(self, x: jax.Array, shard: Shard) -> jax.Array:
+        if self.router.weight.get_value() is None:
+            return jnp.zeros_like(x, shard.dtype)
         kernels, k = shard.kernels, self.mixture.chosen
         chosen, weights = kernels.route(self.router.unrounded(x, shard), k, self.mixture.renormalize, shard.live)
         both = self.gate_up(x, chosen, shard).astype(shard.dtype)

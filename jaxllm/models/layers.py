@@ -31,7 +31,11 @@ def gate(x: jax.Array, activation: str, kernels: Kernels, live: jax.Array) -> ja
 
 
 class Weight(nnx.Param):
-    """Holds None until `Decoder.bind` gives it a stack of vectors, a Matrix or a Mixed."""
+    """Holds None until `Decoder.bind` gives it a stack of vectors, a Matrix or a Mixed.
+
+    It stays None on a mesh that holds only layers that have no use for it. Code that reads it may be traced there, but
+    its result is never used, so any values of the right shape will do.
+    """
 
     declaration: Declaration
 
@@ -71,6 +75,8 @@ class Linear(nnx.Module):
 
     def unrounded(self, x: jax.Array, shard: Shard) -> jax.Array:
         """The output as float32."""
+        if self.weight.get_value() is None:
+            return shard.zeros(len(x), *self.weight.declaration.rows)
         shard = shard.only_in(self.weight.declaration.layers)
         y = shard.linear(x, self.weight.get_value(), self.weight.declaration.columns or "")
         return y if self.bias is None else y + self.bias.get_value()[shard.slot][None]
@@ -99,6 +105,8 @@ class RMSNorm(nnx.Module):
         self.bias = _weight((Stored(name, axis),), "bias", place=place) if bias else None
 
     def __call__(self, x: jax.Array, shard: Shard) -> jax.Array:
+        if self.weight.get_value() is None:
+            return x.astype(shard.dtype)
         weight = self.weight.get_value()[shard.slot]
         x = shard.kernels.normalize(x, self.eps, self.centred, shard.live) * (
             weight + self.offset if self.offset else weight
@@ -120,6 +128,8 @@ class Positions(nnx.Module):
         self.weight = _weight((Stored(name, "positions"),), "weight", columns="hidden", place="first")
 
     def __call__(self, positions: jax.Array, shard: Shard) -> jax.Array:
+        if self.weight.get_value() is None:
+            return shard.zeros(len(positions), "hidden").astype(shard.dtype)
         return shard.lookup(self.weight.get_value(), "positions", positions).astype(shard.dtype)
 
 
@@ -139,4 +149,6 @@ class Vocabulary(nnx.Module):
         return (shard.lookup(self.weight.get_value(), "vocab", ids) * self.scale).astype(shard.dtype)
 
     def logits(self, x: jax.Array, shard: Shard) -> jax.Array:
+        if not shard.plan.has_head:
+            return jnp.zeros((len(x), shard.plan.splits["vocab"].size), jnp.float32)
         return shard.logits(x, self.weight.get_value())

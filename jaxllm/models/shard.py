@@ -31,6 +31,10 @@ class Shard:
         """This device's entry of a table that has one for each device of a stage."""
         return jnp.asarray(np.asarray(values))[lax.axis_index(TENSOR)]
 
+    def zeros(self, tokens: int, *axes: str) -> jax.Array:
+        """float32, as wide as this device's parts of some axes, end to end."""
+        return jnp.zeros((tokens, sum(self.plan.splits[axis].width for axis in axes)), jnp.float32)
+
     def only_in(self, layers: Sequence[int] | None) -> "Shard":
         """For a parameter that only some layers have, whose stack has no slots for the others."""
         if layers is None:

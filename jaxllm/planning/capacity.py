@@ -16,7 +16,7 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
 from jaxllm.planning.footprint import Footprint
 from jaxllm.planning.paging import choose_layout
-from jaxllm.planning.sizing import kv_tokens_for, longest_context
+from jaxllm.planning.sizing import kv_tokens_for, layers_to_hold, longest_context
 
 USABLE = 0.9  # of a device's memory; the rest is left for activations and the runtime
 ROOMY_TOKENS = 4096  # a mesh that holds less KV cache than this, or than the model's context, is a last resort
@@ -89,6 +89,12 @@ def plan_model(
     return plan_shards(build_model(config).dimensions(), shape, stage_layers, rules, spans_hosts)
 
 
+def plan_for(config: ModelConfig, options: Options, shape: MeshShape, spans_hosts: bool = False) -> ShardPlan:
+    """With the layers, stage_layers and partition_rules of `options`."""
+    model, held = build_model(config).dimensions(), layers_to_hold(options, config)
+    return plan_shards(model, shape, options.stage_layers, options.partition_rules, spans_hosts, held)
+
+
 def choose_mesh(config: ModelConfig, options: Options, devices: Sequence[Device], spares: bool = False) -> Placement:
     """The best mesh that fits. With `spares` it may leave the smallest devices out.
 
@@ -128,7 +134,7 @@ def choose_mesh(config: ModelConfig, options: Options, devices: Sequence[Device]
 def possible_shapes(config: ModelConfig, options: Options, devices: int) -> list[MeshShape]:
     if options.stage_layers:
         return [shape for shape in shapes_for(devices) if shape.stages == len(options.stage_layers)]
-    return [shape for shape in shapes_for(devices) if shape.stages <= config.num_hidden_layers]
+    return [shape for shape in shapes_for(devices) if shape.stages <= len(layers_to_hold(options, config))]
 
 
 def place(
@@ -144,17 +150,14 @@ def place(
     used = [devices[index] for index in order]
     stages = _stages(used, shape)
     crosses = any(device.host != stage[0].host for stage in stages for device in stage)
-    plan, cpu = (
-        plan_model(config, shape, options.stage_layers, options.partition_rules, crosses),
-        used[0].platform == "cpu",
-    )
+    plan, cpu = plan_for(config, options, shape, crosses), used[0].platform == "cpu"
     modest = 0 if options.kv_cache_tokens or options.max_context else min(ROOMY_TOKENS, config.max_position_embeddings)
     if options.stage_layers is None:
         needed = _pool_tokens(config, options, plan, cpu)
         counts = _divide(config, options, plan, stages, modest or needed) or _divide(
             config, options, plan, stages, needed
         )
-        plan = plan_model(config, shape, counts, options.partition_rules, crosses)
+        plan = plan_for(config, replace(options, stage_layers=counts), shape, crosses)
     needed = _pool_tokens(config, options, plan, cpu)
     parts = shares(config, options, plan, used[0].platform)
     tokens = min(share.kv_tokens(device.memory) for share, device in zip(parts, used, strict=True))
@@ -174,7 +177,7 @@ def roomier(
     if options.stage_layers or shape.stages == 1:
         return None
     stages = _stages([devices[index] for index in placement.devices], shape)
-    plan, head = placement.plan, build_model(config).dimensions().head_cost
+    plan, head = placement.plan, build_model(config).dimensions().head_cost * placement.plan.has_head
 
     def slowest(counts: Sequence[int]) -> float:
         work = [*counts[:-1], counts[-1] + head]
@@ -235,11 +238,11 @@ def _divide(
     config: ModelConfig, options: Options, plan: ShardPlan, stages: list[list[Device]], tokens: int
 ) -> list[int] | None:
     """Layers for each stage by its speed, as far as memory allows beside a KV cache of `tokens`."""
-    cost, total = Footprint(config, options, plan, stages[0][0].platform == "cpu"), config.num_hidden_layers
+    cost, total = Footprint(config, options, plan, stages[0][0].platform == "cpu"), len(plan.held)
     speeds = [min(device.speed for device in stage) for stage in stages]
     room = [int(min(device.memory for device in stage) * USABLE) - cost.ends(s) for s, stage in enumerate(stages)]
     wanted, layer, kv = (
-        balance_layers(build_model(config).dimensions(), speeds),
+        balance_layers(build_model(config).dimensions(), speeds, plan.held),
         cost.layer(),
         cost.kv() * (tokens + -tokens % PAGE_SIZE),
     )
@@ -268,9 +271,9 @@ def _too_large(
         return need / max(memory, 1), need, memory, placement.shape, placement.needed
 
     _, need, memory, shape, tokens = min(map(fullest, tried), key=lambda found: found[0])
+    alone = plan_for(config, replace(options, stage_layers=None), MeshShape(1, 1))
     whole, smallest = (
-        shares(config, each, plan_model(config, MeshShape(1, 1)), devices[0].platform)[0]
-        for each in (options, replace(options, quantize="int4"))
+        shares(config, each, alone, devices[0].platform)[0] for each in (options, replace(options, quantize="int4"))
     )
     ways = ["add devices or memory"]
     if smallest.weights < whole.weights:  # what came quantized stays as it is

@@ -67,8 +67,7 @@ class Footprint:
         for stack, each in self._in_layers.items():
             kinds[each.layers] += self._slot(stack) * (self.plan.splits["experts"].width if each.experts else 1)
         return max(
-            sum(size for layers, size in kinds.items() if layers is None or layer in layers)
-            for layer in range(self.config.num_hidden_layers)
+            sum(size for layers, size in kinds.items() if layers is None or layer in layers) for layer in self.plan.held
         )
 
     def read(self, stage: int, experts: float) -> int:
@@ -130,9 +129,10 @@ class Footprint:
         others = shape.tensor - 1
         ring = 2 * others / shape.tensor  # an all-reduce; small sums on CPUs and int8 ones are gathered instead
         sums = 2 * len(self.plan.layers[stage]) * self.wire(config.hidden_size)
-        sums += self.wire(config.embedding_size) * (stage == 0)
+        first, last = self.plan.ends_of(stage)
+        sums += self.wire(config.embedding_size) * first
         copies = others if self.cpu or self.options.sync_dtype == "int8" else ring
-        return round(sums * copies) + self.logits() * (stage == shape.stages - 1)
+        return round(sums * copies) + self.logits() * last
 
     def logits(self) -> int:
         """Sent for one row of logits."""
@@ -141,7 +141,7 @@ class Footprint:
 
     def _in_a_step(self, stage: int, experts: float, size: Callable[[Stack], int]) -> float:
         """Of the parameters outside the layers only the head counts: tables are read a row at a time."""
-        last = stage == self.plan.shape.stages - 1
+        _, last = self.plan.ends_of(stage)
         return sum(
             size(stack) * len(each.among(self.plan.layers[stage])) * (experts if each.experts else 1)
             if each.place == "layers"

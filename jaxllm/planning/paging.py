@@ -16,7 +16,7 @@ def choose_layout(config: ModelConfig, stages: Sequence[range], drafting: bool =
     """`stages` has each one's layers. A draft model needs a full table, so where there is none, no table slides."""
     slots = max(map(len, stages))
     keeping = max(sum(not _window(config, layer) for layer in stage) for stage in stages)
-    window = max(_window(config, layer) for layer in range(config.num_hidden_layers))
+    window = max(_window(config, layer) for stage in stages for layer in stage)
     if drafting and not keeping:
         keeping = slots
 
@@ -33,7 +33,7 @@ def choose_layout(config: ModelConfig, stages: Sequence[range], drafting: bool =
 
 
 def layer_places(config: ModelConfig, stages: Sequence[range], layout: PageLayout) -> list[tuple[int, int]]:
-    """For each layer, its table and its place in that table's pages.
+    """For each layer of the stages, its table and its place in that table's pages.
 
     A stage fills the tables in order, first with the layers that see everything. So one with a window may be left in a
     full table, which only keeps more than it needs.

@@ -2,6 +2,7 @@
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
+from jaxllm.base.splits import held_layers
 from jaxllm.engine.pages import pages_for
 from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, Limits, PageLayout
 from jaxllm.engine.tables import pages_needed
@@ -14,11 +15,22 @@ SCRIPT_TOKENS = 16384
 _STEP_TOKENS, _RUNNING = 2048, 256  # an accelerator's defaults
 
 
+def layers_to_hold(options: Options, config: ModelConfig) -> range:
+    held = held_layers(options.layers, config.num_hidden_layers)
+    if options.draft_model and len(held) < config.num_hidden_layers:
+        raise InvalidArgument(
+            f"draft_model needs the whole model to check its guesses, but layers is {held.start}:{held.stop} of "
+            f"{config.num_hidden_layers}; leave one out",
+            param="draft_model",
+        )
+    return held
+
+
 def check_context(options: Options, config: ModelConfig) -> None:
     context, limit, pool = options.max_context, config.max_position_embeddings, options.kv_cache_tokens
     if context and context > limit and not config.alibi:  # ALiBi has no table or training length to run out of
         raise InvalidArgument(f"max_context is {context}, but the model's limit is {limit}; lower max_context")
-    slides = choose_layout(config, [range(config.num_hidden_layers)]).sliding  # then it depends on the mesh
+    slides = choose_layout(config, [layers_to_hold(options, config)]).sliding  # then it depends on the mesh
     if context and pool and context > pool and not slides:
         raise InvalidArgument(
             f"max_context is {context}, but kv_cache_tokens is {pool}; lower the one or raise the other"
@@ -37,7 +49,7 @@ def scratch_bytes(options: Options, config: ModelConfig, plan: ShardPlan) -> int
     head = 12 * min(max(options.max_running or _RUNNING, 64), tokens) * config.vocab_size  # the sampler's logits
     if options.kernels == "xla":  # the head is copied too
         head += size * hidden * width["vocab"]
-    return 16 * tokens * hidden + max(layer, head)
+    return 16 * tokens * hidden + max(layer, head * plan.has_head)
 
 
 def kv_tokens_for(options: Options, layout: PageLayout, stages: int, cpu: bool, context: int) -> int:

@@ -56,7 +56,7 @@ def decode_rate(config: ModelConfig, options: Options, cluster: Cluster, placeme
         seconds /= min(device.speed for device in stage)
         if shape.tensor > 1:
             link = cluster.worst_link(itertools.combinations(stage, 2))
-            exchanges = 2 * layers + (index == 0) + (index == last)
+            exchanges = 2 * layers + sum(placement.plan.ends_of(index))
             seconds += exchanges * link.latency + tokens * cost.within_stage(index) / link.bandwidth
         if last:  # activations go to the next stage, and tokens from the last to the first
             link = cluster.worst_link(zip(stage, stages[(index + 1) % shape.stages], strict=True))

@@ -19,8 +19,8 @@ from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.select import select_kernels
 from jaxllm.mesh.devices import free_memory
 from jaxllm.mesh.hosts import Hosts, all_hosts
-from jaxllm.mesh.plan import plan_shards
 from jaxllm.mesh.select import select_links
+from jaxllm.planning.capacity import plan_for
 from jaxllm.planning.footprint import quantization
 from jaxllm.planning.paging import choose_layout
 from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
@@ -61,7 +61,7 @@ def build_runner(opened: OpenedModel, serving: bool, lent: Lent | None = None) -
     if hosts.count > 1:
         facts = hosts.together(lambda: model_facts(opened, tensors))
         hosts.check_same(facts, "give every process the same model and options")
-    check_context(options, config)
+    hosts.together(lambda: check_context(options, config))
     if hosts.count == 1 or jax.default_backend() != "cpu":  # else only process 0 would gain, and wait for the rest
         enable_compile_cache()
     replace_damaged_entries()
@@ -77,8 +77,10 @@ def build_runner(opened: OpenedModel, serving: bool, lent: Lent | None = None) -
     limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving, network.layout)
     limits = replace(limits, draft_context=min(draft_context, limits.max_context))
     placement = tuple(map(len, network.plan.layers)), tuple(device.process_index for device in mesh.devices.flat)
-    held = quantization(config, options)
-    description = Description(str(shape), kernels, platform, held, *placement, network.kv_format)
+    formats, held = quantization(config, options), network.plan.held
+    description = Description(
+        str(shape), kernels, platform, formats, *placement, network.kv_format, held.start, held.stop
+    )
     network.links.connect()
 
     def start() -> DeviceRunner:
@@ -100,7 +102,7 @@ def load_network(
     model, platform = tensors.model, mesh.devices.flat[0].platform
     shape = MeshShape(*mesh.devices.shape)
     spans_hosts = any(len({device.process_index for device in stage}) > 1 for stage in mesh.devices)
-    plan = plan_shards(model.dimensions(), shape, options.stage_layers, options.partition_rules, spans_hosts)
+    plan = plan_for(model.config, options, shape, spans_hosts)
     kernels = hosts.together(
         lambda: select_kernels(options.kernels, platform, options.threads, len(mesh.local_devices))
     )

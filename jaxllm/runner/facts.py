@@ -16,6 +16,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from jaxllm.base.splits import held_layers
 from jaxllm.base.version import VERSION
 from jaxllm.runner.opening import OpenedModel
 from jaxllm.weights.adapter import AdaptedTensors, saved_tensors
@@ -32,7 +33,7 @@ def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
     """None stands for what this host cannot tell."""
     options, folder = opened.options, opened.source.folder  # type: ignore[attr-defined]
     settings = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-    saved = saved_tensors(tensors)
+    saved, held = saved_tensors(tensors), held_layers(options.layers, opened.config.num_hidden_layers)
     return {
         "jaxllm": VERSION,
         "jaxlib": version("jaxlib"),
@@ -43,7 +44,7 @@ def model_facts(opened: OpenedModel, tensors: Tensors) -> dict[str, str | None]:
         "the model's file on the hub": folder.commit and folder.gguf,
         "the checkpoint at the model's URL": folder.manifest_digest,
         "whether the model's weights have a head of their own": str(not saved.model.config.tie_word_embeddings),
-        **{f"the model's weights in {name}": _checksum(saved, name, parts) for name, parts in _compared(saved)},
+        **{f"the model's weights in {name}": _checksum(saved, name, parts) for name, parts in _compared(saved, held)},
     }
 
 
@@ -52,15 +53,14 @@ def _brief(value: object) -> str:
     return text if len(text) <= 40 else f"checksum {hashlib.sha256(text.encode()).hexdigest()[:12]}"
 
 
-def _compared(tensors: Tensors) -> Iterator[tuple[str, Iterable[Slice]]]:
+def _compared(tensors: SavedTensors, layers: range) -> Iterator[tuple[str, Iterable[Slice]]]:
     """Whole are the smallest tensors, and of one size those nearest to the ends. Every host picks the same."""
-    last = tensors.model.config.num_hidden_layers - 1
 
     def depth(name: str) -> int:
-        layer = int(match[1]) if (match := re.search(r"\.(\d+)\.", name)) else 0
-        return min(layer, last - layer)
+        layer = int(match[1]) if (match := re.search(r"\.(\d+)\.", name)) else layers[0]
+        return min(layer - layers[0], layers[-1] - layer)
 
-    order = sorted((math.prod(tensor.shape), depth(name), name) for name, tensor in tensors.declared.items())
+    order = sorted((math.prod(tensors.declared[name].shape), depth(name), name) for name in tensors.held)
     totals = accumulate(size for size, _, _ in order)
     for (_, inward, name), total in zip(order, totals, strict=True):
         shape = tensors.declared[name].shape

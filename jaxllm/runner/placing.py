@@ -16,7 +16,7 @@ from jaxllm.base.options import Options
 from jaxllm.mesh.devices import adopt_mesh, find_devices, free_memory, make_mesh
 from jaxllm.mesh.hosts import Hosts
 from jaxllm.mesh.net.survey import Link, survey
-from jaxllm.planning.capacity import Device, choose_mesh, plan_model
+from jaxllm.planning.capacity import Device, choose_mesh, plan_for
 from jaxllm.planning.speed import Cluster, Pace, quickest
 from jaxllm.runner.opening import OpenedModel
 from jaxllm.runner.probe import measure_pace
@@ -50,14 +50,14 @@ def place_model(
     if not isinstance(options.mesh, str):
         return options, adopt_mesh(options.mesh)
     shape = parse_mesh(options.mesh)
-    plan_model(config, shape, options.stage_layers)  # a mesh that the model cannot use should not start JAX
+    plan_for(config, options, shape)  # a mesh that the model cannot use should not start JAX
     return options, make_mesh(shape, per_process)
 
 
 def _lacks_files(opened: OpenedModel, tensors: Tensors) -> bool:
     """A host's folder may hold only the files of its own layers, and then no stage can span hosts."""
     saved = saved_tensors(tensors)
-    return os.path.isdir(os.path.expanduser(opened.options.model)) and not all(map(saved.at_hand, saved.declared))
+    return os.path.isdir(os.path.expanduser(opened.options.model)) and not all(map(saved.at_hand, saved.held))
 
 
 def _measure(options: Options, hosts: Hosts, devices: Sequence[Device], local: list[jax.Device]) -> Cluster:

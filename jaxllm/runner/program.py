@@ -124,10 +124,11 @@ def _step(
         # The micro-batches that stay in the pipeline set out for their next stage now, ready for the next call.
         arrival = _hand_over(network, bucket, inputs.packets, entering.ticks, x)
     rows = finishing.lengths["rows"]
+    blank = partial(jnp.zeros, (bucket.rows, SAMPLE_WIDTH), jnp.int32)
     samples = lax.cond(
         (rows > 0) & (lax.axis_index(STAGE) == stages - 1),
-        lambda: _sample(network, model, finishing, x, inputs.apart),
-        lambda: jnp.zeros((bucket.rows, SAMPLE_WIDTH), jnp.int32),
+        partial(_sample, network, model, finishing, x, inputs.apart) if network.plan.has_head else blank,
+        blank,
     )
     if stages > 1 or not network.alike:
         samples = links.from_last_device(samples, rows)
@@ -182,6 +183,8 @@ def _hand_over(
 
 
 def _embed(network: Network, model: Decoder, packet: Packet, sampled: jax.Array, hidden: jax.Array) -> jax.Array:
+    if not network.plan.has_embedding:
+        return hidden.astype(network.dtype)
     shard, config, widen = network.shard(packet.lengths["tokens"]), model.config, network.widen
     ids = jnp.where(packet["tokens"] < 0, sampled[-1 - packet["tokens"]], packet["tokens"])
     x = jnp.where(packet.lengths["hidden"] > 0, hidden.astype(shard.dtype), widen(model.vocabulary.embed(ids, shard)))

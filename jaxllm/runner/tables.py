@@ -24,11 +24,12 @@ class LayerTables:
         offsets = jnp.maximum(jnp.arange(blocks) - first[:, None], 0)
         sliding = [jnp.take_along_axis(held[:, :, table], offsets, 1, mode="clip") for table in range(layout.sliding)]
         self._tables = jnp.stack([full[:, table :: layout.full] for table in range(layout.full)] + sliding)
+        self._first = network.plan.held.start
         self._places = jnp.array(layer_places(network.model.config, network.plan.layers, layout), jnp.int32)
 
     def of(self, layer: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The page tables of a layer, which has that slot on its stage, and its index in the cache."""
         if not self._layout.sliding:
             return self._tables, slot
-        table, index = self._places[layer]
+        table, index = self._places[layer - self._first]
         return self._tables[table], index

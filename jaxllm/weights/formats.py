@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from jaxllm.base.options import Options
+from jaxllm.base.splits import held_layers
 from jaxllm.kernels.formats import FLOAT32, FORMATS, INT8, Format
 from jaxllm.models.declarations import Declaration
 
@@ -22,13 +23,13 @@ class Stack:
     format: Format
 
 
-Formats = Mapping[str, tuple[Stack, ...]]  # of each parameter. Several stacks make a `Mixed`, in this order
+Formats = Mapping[str, tuple[Stack, ...]]  # of each parameter. Several make a `Mixed`; one that is not held has none
 
 
 def plan_formats(model: "Decoder", stored: Callable[[str], Format], options: Options) -> Formats:
-    """`stored` gives the format of a tensor, on whichever host it is."""
-    layers = range(model.config.num_hidden_layers)
-    return {path: tuple(_stacks(each, layers, stored, options)) for path, each in model.declarations().items()}
+    """`stored` gives the format of a tensor, on whichever host it is. Only those of `options.layers` count."""
+    depth = model.config.num_hidden_layers
+    return {path: tuple(_stacks(each, depth, stored, options)) for path, each in model.declarations().items()}
 
 
 def quantized_format(quantize: str, role: str) -> Format:
@@ -36,8 +37,14 @@ def quantized_format(quantize: str, role: str) -> Format:
     return INT8 if role in ("vocab", "projection") else FORMATS[quantize]
 
 
-def _stacks(whole: Declaration, layers: range, stored: Callable[[str], Format], options: Options) -> Iterator[Stack]:
+def _stacks(whole: Declaration, depth: int, stored: Callable[[str], Format], options: Options) -> Iterator[Stack]:
     """A file may quantize each tensor in its own way, and each keeps that. Floats of several types share one."""
+    layers = held_layers(options.layers, depth)
+    if not (names := whole.names_for(layers, depth)):
+        return
+    if whole.place == "ends" and len(names) == 1:
+        first = layers.start == 0
+        whole = replace(whole, tensors=(whole.tensors[0 if first else 1],), place="first" if first else "last")
     own = whole.among(layers) if whole.place == "layers" else [0]
     found = {layer: [stored(tensor.name.format(layer)) for tensor in whole.tensors] for layer in own}
     floats = {format for formats in found.values() for format in formats if not format.quantized}

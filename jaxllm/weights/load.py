@@ -55,7 +55,7 @@ class Loader:
     kept: KeptSlices | None = None  # of these very tensors
 
     def load(self, paths: Collection[str] | None = None) -> Params:
-        """Those parameters, or all."""
+        """Those parameters, or all. One is None if it goes with none of the layers that the mesh holds."""
         wanted = {path: stacks for path, stacks in self.formats.items() if paths is None or path in paths}
         # The vocabulary goes first: its temporary copies are the largest, and nothing else is in memory yet.
         order = sorted((s for stacks in wanted.values() for s in stacks), key=lambda s: s.declaration.role != "vocab")
@@ -64,7 +64,7 @@ class Loader:
         self.tensors.fetch(list(dict.fromkeys(cut.part for cuts in slots for cut in cuts)))
         with progress("Loading", len(slots)) as advance, ThreadPoolExecutor(min(usable_cores(), _READERS)) as pool:
             loaded = {stack: self._load(stack, devices, pool, advance) for stack, devices in work.items()}
-        return {path: parameter(stacks, [loaded[stack] for stack in stacks]) for path, stacks in wanted.items()}
+        return {path: parameter(own, [loaded[s] for s in own]) if own else None for path, own in wanted.items()}
 
     def _work(self, stack: Stack) -> list[_Work]:
         arrays = jax.tree.leaves(abstract_stack(stack, self.plan, self.kernels, self.mesh))

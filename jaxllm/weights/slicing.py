@@ -20,7 +20,7 @@ class Cut:
 
 def slots_of(declaration: Declaration, plan: ShardPlan, stage: int) -> list[list[Stored]]:
     """For each slot that a stage fills, or each layer's run of experts, the tensors that are fused into it."""
-    first, last = stage == 0, stage == plan.shape.stages - 1
+    first, last = plan.ends_of(stage)
     if declaration.place == "ends":
         held = [tensor for tensor, here in zip(declaration.tensors, (first, last), strict=True) if here]
         return [[tensor] for tensor in dict.fromkeys(held)]  # once if tied

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.splits import held_layers
 from jaxllm.kernels.formats import Format
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
@@ -42,16 +43,22 @@ class Tensors(abc.ABC):
 
 
 class SavedTensors(Tensors):
-    """Those of a source, of which none may be missing or left over. `model` is the one that fits them."""
+    """Those of a source, of which none may be missing or left over. `model` is the one that fits them.
 
-    def __init__(self, config: ModelConfig, source: Source) -> None:
+    `held` names those that go with `layers`. The files of the others need not be there.
+    """
+
+    def __init__(self, config: ModelConfig, source: Source, layers: range | None = None) -> None:
+        depth = config.num_hidden_layers
+        layers = held_layers(layers, depth)
         self.source = source = with_mxfp4(source)
         self.model = build_model(config)
         saved = _without_prefix(self.model, source)
         embedding, head = self.model.vocabulary.embedding_name, self.model.vocabulary.head_name
         if config.tie_word_embeddings and head in saved:
             # `convert` has compared them, and stores a head only if it differs.
-            if embedding not in saved or (not source.converted and _equal(source, saved[embedding], saved[head])):
+            compared = len(layers) == depth and not source.converted  # a part of the model reads at most one of them
+            if embedding not in saved or (compared and _equal(source, saved[embedding], saved[head])):
                 saved.setdefault(embedding, saved.pop(head))
             else:  # as transformers does: a head that was trained apart wins over the config
                 self.model = build_model(replace(config, tie_word_embeddings=False))
@@ -73,6 +80,7 @@ class SavedTensors(Tensors):
             name: replace(tensor, pieces=tuple(saved[piece] for piece in tensor.pieces))
             for name, tensor in declared.items()
         }
+        self.held = {name for each in self.model.declarations().values() for name in each.names_for(layers, depth)}
         self._checked: dict[str, tuple[DeclaredTensor, TensorInfo]] = {}
 
     def format(self, name: str) -> Format:

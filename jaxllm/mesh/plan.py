@@ -51,6 +51,7 @@ class ShardPlan:
     splits: Mapping[str, Split]  # by logical axis
     rules: Rules
     depth: int  # the layers of the whole model, by which `layers` are numbered
+    cached: Split  # of the KV heads: those that a device's queries read, which are all that its cache keeps
 
     @property
     def held(self) -> range:
@@ -97,13 +98,20 @@ def plan_shards(
             f"{owner}'s {layers} layers, got {','.join(map(str, counts))}"
         )
     rules = rules_for(chosen, "experts" in model.sizes and _keeps_experts_whole(model.sizes, devices, spans_hosts))
+    if shape.stages > 1 and not rules["layers"]:
+        raise InvalidArgument(
+            f"partition_rules keeps layers whole, but mesh {shape} has {shape.stages} stages; "
+            f"leave that rule out, or try 1x{shape.size}",
+            param="partition_rules",
+        )
     splits = {
         axis: _split_evenly(size, devices, axis) if rules.get(axis) else Split(size, (range(size),) * devices, size)
         for axis, size in model.sizes.items()
     }
-    splits |= _split_heads(model.sizes, devices)
+    heads = _split_heads(model.sizes, devices) if rules["heads"] else splits
+    splits |= {axis: split for axis, split in heads.items() if rules.get(axis)}
     stages = tuple(range(*ends) for ends in pairwise(accumulate(counts, initial=held.start)))
-    return ShardPlan(shape, stages, splits, rules, model.layers)
+    return ShardPlan(shape, stages, splits, rules, model.layers, heads["kv_heads"])
 
 
 def balance_layers(model: Dimensions, speeds: Sequence[float], held: range) -> list[int]:

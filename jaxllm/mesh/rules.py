@@ -1,34 +1,16 @@
-"""The one table of partition rules. Every PartitionSpec, and the shard plan, derive from it."""
+"""A model's table of partition rules. Every PartitionSpec, and the shard plan, derive from it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from jaxllm.base.mesh_shape import STAGE, TENSOR
+from jaxllm.base.mesh_shape import TENSOR
+from jaxllm.base.splits import RULES, Rules, settled
 
 if TYPE_CHECKING:
     from jax.sharding import PartitionSpec
 
-Rules = Mapping[str, str | None]
 Chosen = Iterable[tuple[str, str | None]] | None  # a user's own rules, as `Options.partition_rules` has them
-Axis = str | tuple[str, ...]  # of an array: one logical axis, or several that are flattened into it
-
-# Logical axis -> the mesh axis that divides it. An axis that is not listed is whole on every device.
-RULES: Rules = {
-    "layers": STAGE,
-    "ends": STAGE,  # what the first stage holds before the layers, and the last stage after them
-    "heads": TENSOR,
-    "head_count": TENSOR,  # the same heads, with one entry for each
-    "kv_heads": TENSOR,
-    "mlp": TENSOR,
-    "experts": None,  # `rules_for` divides this or the next
-    "expert_mlp": None,
-    "vocab": TENSOR,
-    "hidden": None,
-    "embedding": None,
-    "head_dim": None,
-    "positions": None,
-    "pages": None,
-}
+Axis = str | tuple[str, ...]  # of an array: one logical axis, or several that are flattened or fused into it
 
 
 def rules_for(chosen: Chosen, whole_experts: bool) -> Rules:
@@ -42,12 +24,12 @@ def rules_for(chosen: Chosen, whole_experts: bool) -> Rules:
         whole_experts = given["experts"] is not None
     elif "expert_mlp" in given:
         whole_experts = given["expert_mlp"] is None
-    return {**RULES, "experts" if whole_experts else "expert_mlp": TENSOR, **given}
+    return settled({"experts" if whole_experts else "expert_mlp": TENSOR, **given})
 
 
 def mesh_axes(axis: Axis, rules: Rules = RULES) -> tuple[str, ...]:
     """Those that divide an array's axis."""
-    return tuple(filter(None, map(rules.get, (axis,) if isinstance(axis, str) else axis)))
+    return tuple(dict.fromkeys(filter(None, map(rules.get, (axis,) if isinstance(axis, str) else axis))))
 
 
 def partition_spec(*axes: Axis, rules: Rules = RULES) -> "PartitionSpec":

@@ -53,7 +53,7 @@ class Declaration:
     def axes(self) -> tuple[Axis, ...]:
         """Of the stack, for its PartitionSpec."""
         slots = ("layers", "experts") if self.experts else "layers" if self.place == "layers" else "ends"
-        return slots, self.rows[0], *([self.columns] if self.columns else [])
+        return slots, self.rows, *([self.columns] if self.columns else [])
 
     def names_for(self, held: range, depth: int) -> list[str]:
         """Its tensors that go with the layers `held`, of a model that has `depth`."""

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.base.splits import RULES
 from jaxllm.kernels.interface import Kernels
-from jaxllm.mesh.rules import RULES
 from jaxllm.models.declarations import Declaration, Place, Stored
 from jaxllm.models.shard import Shard
 

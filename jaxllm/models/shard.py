@@ -98,7 +98,7 @@ class Shard:
 
     def normalize_whole(self, xs: Sequence[jax.Array], axes: Sequence[str], eps: float) -> list[jax.Array]:
         """Each x over the root mean square of its whole axis, of which this device has a part, in one exchange."""
-        if self.plan.shape.tensor == 1:
+        if self.plan.shape.tensor == 1 or not any(map(self.plan.rules.get, axes)):
             return [self.kernels.normalize(x, eps, False, self.live) for x in xs]
         parts = []
         for x, split in zip(xs, (self.plan.splits[axis] for axis in axes), strict=True):
@@ -107,6 +107,14 @@ class Shard:
         apart = jnp.repeat(jnp.stack(parts, axis=1), ALIGNMENT, axis=1)  # so that as int8 each has a scale of its own
         squares = self.links.all_reduce(lambda rows, _: rows, apart, self.live, jnp.dtype(jnp.float32))[:, ::ALIGNMENT]
         return [x * lax.rsqrt(squares[:, index, None] + eps) for index, x in enumerate(xs)]
+
+    def own_heads(self, x: jax.Array) -> jax.Array:
+        """Of keys or values [tokens, kv_heads, head_dim], those that this device's queries read."""
+        cached, dim = self.plan.cached, x.shape[2]
+        if cached == self.plan.splits["kv_heads"]:
+            return x
+        heads = self.own([r.start // dim for r in cached.ranges]) + jnp.arange(cached.width // dim)
+        return jnp.take(x, heads, axis=1, mode="fill", fill_value=0)
 
     def unfuse(self, y: jax.Array, axes: Sequence[str]) -> list[jax.Array]:
         return jnp.split(y, list(accumulate(self.plan.splits[axis].width for axis in axes[:-1])), axis=-1)
@@ -125,7 +133,8 @@ class Shard:
         """float32 [tokens, vocab] from the last matrix of the stack, without the padding."""
         matrix = weight.matrices[-1] if isinstance(weight, Mixed) else weight
         head = jnp.int32(len(matrix.parts[0]) - 1)
-        padded = self.links.all_gather(self.kernels.linear(x, matrix, head, self.live), self.live)
+        own = self.kernels.linear(x, matrix, head, self.live)
+        padded = self.links.all_gather(own, self.live) if self.plan.rules["vocab"] else own
         return padded[:, : self.plan.splits["vocab"].size]
 
 

@@ -9,6 +9,7 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import MeshShape, parse_mesh, shapes_for
 from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size
+from jaxllm.base.splits import settled
 from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.mesh.plan import ShardPlan, balance_layers, plan_shards
 from jaxllm.mesh.rules import Chosen
@@ -16,7 +17,7 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
 from jaxllm.planning.footprint import Footprint
 from jaxllm.planning.paging import choose_layout
-from jaxllm.planning.sizing import kv_tokens_for, layers_to_hold, longest_context
+from jaxllm.planning.sizing import check_axes_of, kv_tokens_for, layers_to_hold, longest_context
 
 USABLE = 0.9  # of a device's memory; the rest is left for activations and the runtime
 ROOMY_TOKENS = 4096  # a mesh that holds less KV cache than this, or than the model's context, is a last resort
@@ -91,8 +92,17 @@ def plan_model(
 
 def plan_for(config: ModelConfig, options: Options, shape: MeshShape, spans_hosts: bool = False) -> ShardPlan:
     """With the layers, stage_layers and partition_rules of `options`."""
-    model, held = build_model(config).dimensions(), layers_to_hold(options, config)
-    return plan_shards(model, shape, options.stage_layers, options.partition_rules, spans_hosts, held)
+    check_axes_of(options, config)
+    model, held = build_model(config), layers_to_hold(options, config)
+    plan = plan_shards(model.dimensions(), shape, options.stage_layers, options.partition_rules, spans_hosts, held)
+    for each in model.declarations().values():
+        if plan.rules.get(each.columns or "") and (rows := next(filter(plan.rules.get, each.rows), None)):
+            raise InvalidArgument(
+                f"{each.tensors[0].name} cannot have both {rows} and {each.columns} divided over the same devices; "
+                "set one of them to None in partition_rules",
+                param="partition_rules",
+            )
+    return plan
 
 
 def choose_mesh(config: ModelConfig, options: Options, devices: Sequence[Device], spares: bool = False) -> Placement:
@@ -134,7 +144,8 @@ def choose_mesh(config: ModelConfig, options: Options, devices: Sequence[Device]
 def possible_shapes(config: ModelConfig, options: Options, devices: int) -> list[MeshShape]:
     if options.stage_layers:
         return [shape for shape in shapes_for(devices) if shape.stages == len(options.stage_layers)]
-    return [shape for shape in shapes_for(devices) if shape.stages <= len(layers_to_hold(options, config))]
+    most = len(layers_to_hold(options, config)) if settled(dict(options.partition_rules or ()))["layers"] else 1
+    return [shape for shape in shapes_for(devices) if shape.stages <= most]
 
 
 def place(

@@ -46,6 +46,7 @@ class Footprint:
     def __init__(self, config: ModelConfig, options: Options, plan: ShardPlan, cpu: bool) -> None:
         self.config, self.options, self.plan, self.cpu = config, options, plan, cpu
         stacks = [stack for stacks in expected_formats(config, options).values() for stack in stacks]
+        self._whole = build_model(config).declarations().values()
         self._declared = {stack: stack.declaration for stack in stacks}
         self._in_layers = {stack: each for stack, each in self._declared.items() if each.place == "layers"}
 
@@ -114,7 +115,7 @@ class Footprint:
     def kv(self) -> int:
         """For one token in one layer."""
         format, dim = kv_format(self.options.kv_dtype, self.options.dtype == "float32", self.cpu), self.config.head_dim
-        return self.plan.splits["kv_heads"].width // dim * entry_bytes(format, dim)
+        return self.plan.cached.width // dim * entry_bytes(format, dim)
 
     def wire(self, width: int) -> int:
         """One token's activations, as they travel."""
@@ -123,19 +124,35 @@ class Footprint:
         own = "float32" if self.cpu or self.options.dtype == "float32" else "bfloat16"
         return FORMATS[self.options.sync_dtype or own].nbytes(width)
 
+    def sums(self, stage: int) -> list[int]:
+        """The width of each sum over a stage's devices. The default rules make two a layer, and one to embed."""
+        rules, (first, last), widths = self.plan.rules, self.plan.ends_of(stage), []
+        for each in self._whole:
+            width = sum(self.plan.splits[axis].size for axis in each.rows)
+            if each.place in ("first", "ends") and each.columns and rules.get(each.rows[0]):  # a table of embeddings
+                widths += [self.plan.splits[each.columns].size] * first
+            elif rules.get(each.columns or "") or (each.experts and each.role == "down" and rules["experts"]):
+                counts = {"layers": len(each.among(self.plan.layers[stage])), "first": first}
+                widths += [width] * counts.get(each.place, last)
+        return widths
+
+    def exchanges(self, stage: int) -> int:
+        """Among a stage's devices, in a step."""
+        return len(self.sums(stage)) + bool(self.plan.ends_of(stage)[1] and self.logits())
+
     def within_stage(self, stage: int) -> int:
-        """Sent for one token, and as much is received: two sums a layer, the embedding and the logits."""
-        shape, config = self.plan.shape, self.config
+        """Sent for one token, and as much is received: the sums and the logits."""
+        shape = self.plan.shape
         others = shape.tensor - 1
         ring = 2 * others / shape.tensor  # an all-reduce; small sums on CPUs and int8 ones are gathered instead
-        sums = 2 * len(self.plan.layers[stage]) * self.wire(config.hidden_size)
-        first, last = self.plan.ends_of(stage)
-        sums += self.wire(config.embedding_size) * first
+        sums, (_, last) = sum(map(self.wire, self.sums(stage))), self.plan.ends_of(stage)
         copies = others if self.cpu or self.options.sync_dtype == "int8" else ring
         return round(sums * copies) + self.logits() * last
 
     def logits(self) -> int:
         """Sent for one row of logits."""
+        if not self.plan.rules["vocab"]:
+            return 0
         width = self.plan.splits["vocab"].width
         return (self.wire(width) if self.options.sync_dtype else 4 * width) * (self.plan.shape.tensor - 1)
 

@@ -2,7 +2,7 @@
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
-from jaxllm.base.splits import held_layers
+from jaxllm.base.splits import check_axes, held_layers
 from jaxllm.engine.pages import pages_for
 from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, Limits, PageLayout
 from jaxllm.engine.tables import pages_needed
@@ -26,7 +26,13 @@ def layers_to_hold(options: Options, config: ModelConfig) -> range:
     return held
 
 
+def check_axes_of(options: Options, config: ModelConfig) -> None:
+    check_axes(dict(options.partition_rules or ()), build_model(config).axis_sizes())
+
+
 def check_context(options: Options, config: ModelConfig) -> None:
+    """And the rest of what `options` ask of a model, whatever its mesh."""
+    check_axes_of(options, config)
     context, limit, pool = options.max_context, config.max_position_embeddings, options.kv_cache_tokens
     if context and context > limit and not config.alibi:  # ALiBi has no table or training length to run out of
         raise InvalidArgument(f"max_context is {context}, but the model's limit is {limit}; lower max_context")

@@ -49,15 +49,14 @@ def decode_rate(config: ModelConfig, options: Options, cluster: Cluster, placeme
     tokens = streams / batches
     read, used_by_each = cost.experts_chosen(tokens), cost.experts_chosen(rank=0)
     busy, hops = [], 0.0
-    for index, (stage, layers) in enumerate(zip(stages, placement.stage_layers, strict=True)):
+    for index, stage in enumerate(stages):
         # The first token to use a matrix is multiplied while it is read.
         further = max(tokens * cost.multiplied(index, used_by_each) - cost.multiplied(index, read), 0)
         seconds = cost.read(index, read) / cluster.pace.read + further / cluster.pace.multiply
         seconds /= min(device.speed for device in stage)
         if shape.tensor > 1:
             link = cluster.worst_link(itertools.combinations(stage, 2))
-            exchanges = 2 * layers + sum(placement.plan.ends_of(index))
-            seconds += exchanges * link.latency + tokens * cost.within_stage(index) / link.bandwidth
+            seconds += cost.exchanges(index) * link.latency + tokens * cost.within_stage(index) / link.bandwidth
         if last:  # activations go to the next stage, and tokens from the last to the first
             link = cluster.worst_link(zip(stage, stages[(index + 1) % shape.stages], strict=True))
             hops += link.latency + (index < last) * tokens * cost.wire(config.hidden_size) / link.bandwidth

@@ -45,16 +45,23 @@ class Network:
         return kv_format(self.kv_dtype, self.exact, self.platform == "cpu")
 
     @property
+    def drifts(self) -> bool:
+        """Whether the processes of a stage repeat a product that the rules keep whole, and may round it differently."""
+        rules, plain = self.plan.rules, not self.model.config.mixture
+        divided = all((rules["heads"], rules["mlp"], rules["vocab"], plain or rules["experts"] or rules["expert_mlp"]))
+        return not (divided or self.alike) and self.plan.shape.tensor > 1 and self.mesh.is_multi_process
+
+    @property
     def width(self) -> int:
         """Of the buffers that hold either embeddings or hidden states."""
         return max(self.model.config.hidden_size, self.model.config.embedding_size)
 
     def cache(self, pages: int) -> jax.ShapeDtypeStruct:
         dim = self.model.config.head_dim
-        kv_heads = self.plan.splits["kv_heads"].width // dim
+        kv_heads = self.plan.cached.width // dim
         layers = self.layout.layers or self.plan.slots
         local = self.kernels.cache(layers, pages, kv_heads, PAGE_SIZE, dim, self.kv_format)
-        return on_mesh(self.mesh, local.shape, local.dtype, "layers", "pages", "kv_heads")
+        return on_mesh(self.mesh, local.shape, local.dtype, "layers", "pages", "heads", rules=self.plan.rules)
 
     def everywhere(self, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, PartitionSpec()))
@@ -71,6 +78,10 @@ class Network:
     def on_stage(self, stage: int, work: Callable[[], jax.Array], otherwise: Callable[[], jax.Array]) -> jax.Array:
         stages = self.plan.shape.stages
         return work() if stages == 1 else lax.cond(lax.axis_index(STAGE) == stage % stages, work, otherwise)
+
+    def from_the_end(self, x: jax.Array, live: jax.Array) -> jax.Array:
+        """The last stage's x, the same on every device."""
+        return self.links.from_last_device(x, live) if self.drifts else self.links.from_last_stage(x, live)
 
     def widen(self, x: jax.Array) -> jax.Array:
         return jnp.pad(x, ((0, 0), (0, self.width - x.shape[1])))

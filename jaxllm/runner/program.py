@@ -76,7 +76,7 @@ def trace_head(network: Network, params: Params, output: Output) -> jax.stages.T
             lambda: finish(hidden.astype(begun.dtype), begun.shard(live)).astype(jnp.float32),
             lambda: jnp.zeros((HEAD_ROWS, width), jnp.float32),
         )
-        return begun.links.from_last_stage(rows, live)
+        return begun.from_the_end(rows, live)
 
     hidden, live = network.everywhere(jnp.float32, HEAD_ROWS, config.hidden_size), network.everywhere(jnp.int32)
     return trace(network, head, (params, hidden, live), PartitionSpec())
@@ -139,9 +139,10 @@ def _step(
         # that is always true.
         more = (entering.ticks < stages) & (samples[0, 0] > jnp.iinfo(jnp.int32).min)
         arriving = arriving.at[0, : bucket.tokens].set(lax.cond(more, arrival, lambda: jnp.copy(x)))
-        spread = partial(links.from_last_stage, live=finishing.lengths["tokens"])
-        hidden = lax.cond(finishing["output"] != Output.SAMPLES, spread, jnp.zeros_like, hidden)
         sampled = jnp.where(rows > 0, sampled, state.sampled[finishing["lane"], : bucket.rows])
+    if stages > 1 or network.drifts:
+        spread = partial(network.from_the_end, live=finishing.lengths["tokens"])
+        hidden = lax.cond(finishing["output"] != Output.SAMPLES, spread, jnp.zeros_like, hidden)
     sampled = lax.dynamic_update_slice(state.sampled, sampled[None], (finishing["lane"], 0))
     return State(cache, arriving, sampled), samples, hidden, links.ledger()
 
@@ -208,6 +209,7 @@ def _layers(network: Network, model: Decoder, packet: Packet, x: jax.Array, cach
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
             nonlocal cache
             rotation, scoring = settings.rotation(shard.layer), settings.scoring(shard.layer, sinks)
+            k, v = shard.own_heads(k), shard.own_heads(v)
             out, cache = network.kernels.attention(q, k, v, cache, index, batch, rotation, scoring)
             return out.reshape(len(q), -1)
 

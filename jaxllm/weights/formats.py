@@ -43,8 +43,8 @@ def _stacks(whole: Declaration, depth: int, stored: Callable[[str], Format], opt
     if not (names := whole.names_for(layers, depth)):
         return
     if whole.place == "ends" and len(names) == 1:
-        first = layers.start == 0
-        whole = replace(whole, tensors=(whole.tensors[0 if first else 1],), place="first" if first else "last")
+        end = whole.tensors[1:] if layers.start else whole.tensors[:1]
+        whole = replace(whole, tensors=end, place="last" if layers.start else "first")
     own = whole.among(layers) if whole.place == "layers" else [0]
     found = {layer: [stored(tensor.name.format(layer)) for tensor in whole.tensors] for layer in own}
     floats = {format for formats in found.values() for format in formats if not format.quantized}

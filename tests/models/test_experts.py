@@ -106,7 +106,7 @@ def test_an_adapter_may_change_the_router_but_not_the_experts(mixtral, tmp_path)
     ("rules", "message"),
     [
         ("experts", "a mapping"),
-        ({"expert": "tensor"}, "'experts' or 'expert_mlp', got 'expert'"),
+        ({"expert": "tensor"}, "axis 'expert'; did you mean experts?"),
         ({"experts": "stage"}, "experts in partition_rules must be 'tensor' or None"),
         ({"experts": "tensor", "expert_mlp": "tensor"}, "choose one"),
     ],

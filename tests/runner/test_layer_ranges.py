@@ -120,3 +120,13 @@ def test_plan_divides_the_range(tiny_llama):
 def test_wrong_ranges(tiny_llama, options, message):
     with pytest.raises(InvalidArgument, match=message):
         jaxllm.LLM(tiny_llama, **{name: tiny_llama if v == "itself" else v for name, v in options.items()})
+
+
+def test_a_part_takes_its_own_from_new_weights(tiny_llama, tmp_path):
+    other = tiny.write_model(tmp_path, tiny.LLAMA, seed=1, tokenizer=False)
+    logits, outputs = reference_layers(other, reference_embed(other, IDS[:4]))
+    with jaxllm.LLM(tiny_llama, layers="3:4", dtype="float32", **SMALL) as llm:
+        llm.load_weights(load_file(other / "model.safetensors"))
+        np.testing.assert_allclose(llm.head(llm.forward(outputs[2].numpy(), range(3, 4))), logits, atol=1e-3)
+        with pytest.raises(InvalidArgument, match="needs the whole model, but layers is 3:4"):
+            llm.differentiable()

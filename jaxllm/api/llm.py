@@ -73,7 +73,8 @@ class LLM(Methods, LocalAdapters, Training):
         from jaxllm.mesh.rules import partition_spec
 
         model, rules = self._runner.network.model, self._runner.network.plan.rules
-        return {path: partition_spec(*d.axes, rules=rules) for path, d in model.declarations().items()}
+        held = {path: d for path, d in model.declarations().items() if self._runner.params[path] is not None}
+        return {path: partition_spec(*d.axes, rules=rules) for path, d in held.items()}
 
     @property
     def _engines(self) -> list[Engine]:

@@ -92,10 +92,11 @@ def _estimate(llm: LLM, options: Options, tokens: int, rows: int) -> Cost:
     network = llm._runner.network
     plan, platform = network.plan, network.platform
     share = shares(llm.config, options, plan, platform)[0]
-    logits = Footprint(llm.config, options, plan, platform == "cpu").logits() * (plan.shape.stages == 1)
+    cost = Footprint(llm.config, options, plan, platform == "cpu")
+    logits = cost.logits() * (plan.shape.stages == 1)
     for_a_row = logits + SAMPLE.itemsize * (plan.shape.size - 1) * (plan.shape.stages > 1 or not network.alike)
     sent, received = ((size - logits) * tokens + for_a_row * rows for size in (share.sent, share.received))
-    return _transfer(network, tokens), sent, received
+    return _transfer(network, cost, tokens), sent, received
 
 
 def _line(label: str, row: Sequence[float]) -> str:
@@ -105,16 +106,17 @@ def _line(label: str, row: Sequence[float]) -> str:
     )
 
 
-def _transfer(network: Network, tokens: int) -> float:
+def _transfer(network: Network, cost: Footprint, tokens: int) -> float:
     """The seconds that a step's exchanges take by themselves."""
     links, plan = network.links, network.plan
 
     def exchanges(x: jax.Array) -> jax.Array:
-        sums, live = 2 * network.model.config.num_hidden_layers + 1, jnp.int32(tokens)
+        sums, live = sum(len(cost.sums(stage)) for stage in range(plan.shape.stages)), jnp.int32(tokens)
         x = lax.fori_loop(0, sums, lambda _, x: links.all_reduce(lambda x, _: x, x, live, network.dtype), x)
         for _ in range(plan.shape.stages - 1):
             x = links.to_next_stage(x.astype(network.dtype), live, live)().astype(jnp.float32)
-        logits = links.all_gather(jnp.full((1, plan.splits["vocab"].width), x.sum()), live)
+        logits = jnp.full((1, plan.splits["vocab"].width), x.sum())
+        logits = links.all_gather(logits, live) if cost.logits() else logits
         return links.from_last_device(logits.sum(axis=1, keepdims=True), live)
 
     whole, x = PartitionSpec(), np.zeros((tokens, network.model.config.hidden_size), np.float32)

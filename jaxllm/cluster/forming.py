@@ -120,6 +120,7 @@ class Formation:
         sent = replace(self.assignment.options, tokenizer=None, chat_template=None, adapter=None, adapters=None)
         options = asdict(sent)
         options["max_context"] = self._recipe.context or options["max_context"]
+        options["layers"] = (layers := options["layers"]) and f"{layers.start}:{layers.stop}"
         rest = devices, self._recipe.digest, max(self._deadline - time.monotonic(), 0), survey, self.purpose
         for index, seat in enumerate(seats):
             code = self._recipe.config.code_checksum

@@ -81,7 +81,7 @@ def trace_head(network: Network, params: Params, output: Output) -> jax.stages.T
             lambda: finish(hidden.astype(begun.dtype), begun.shard(live)).astype(jnp.float32),
             lambda: jnp.zeros((HEAD_ROWS, width), jnp.float32),
         )
-        return begun.links.from_last_stage(rows, live)
+        return begun.from_the_end(rows, live)
 
     hidden, live = network.everywhere(jnp.float32, HEAD_ROWS, config.hidden_size), network.everywhere(jnp.int32)
     return trace(network, head, (params, hidden, live), PartitionSpec())
@@ -129,10 +129,11 @@ def _step(
         # The micro-batches that stay in the pipeline set out for their next stage now, ready for the next call.
         arrival = _hand_over(network, bucket, inputs.packets, entering.ticks, x)
     rows = finishing.lengths["rows"]
+    blank = partial(jnp.zeros, (bucket.rows, SAMPLE_WIDTH), jnp.int32)
     samples = lax.cond(
         (rows > 0) & (lax.axis_index(STAGE) == stages - 1),
-        lambda: _sample(network, model, finishing, x, inputs.apart),
-        lambda: jnp.zeros((bucket.rows, SAMPLE_WIDTH), jnp.int32),
+        partial(_sample, network, model, finishing, x, inputs.apart) if network.plan.has_head else blank,
+        blank,
     )
     if stages > 1 or not network.alike:
         samples = links.from_last_device(samples, rows)
@@ -143,9 +144,10 @@ def _step(
         # that is always true.
         more = (entering.ticks < stages) & (samples[0, 0] > jnp.iinfo(jnp.int32).min)
         arriving = arriving.at[0, : bucket.tokens].set(lax.cond(more, arrival, lambda: jnp.copy(x)))
-        spread = partial(links.from_last_stage, live=finishing.lengths["tokens"])
-        hidden = lax.cond(finishing["output"] != Output.SAMPLES, spread, jnp.zeros_like, hidden)
         sampled = jnp.where(rows > 0, sampled, state.sampled[finishing["lane"], : bucket.rows])
+    if stages > 1 or network.drifts:
+        spread = partial(network.from_the_end, live=finishing.lengths["tokens"])
+        hidden = lax.cond(finishing["output"] != Output.SAMPLES, spread, jnp.zeros_like, hidden)
     sampled = lax.dynamic_update_slice(state.sampled, sampled[None], (finishing["lane"], 0))
     return State(cache, arriving, sampled), samples, hidden, links.ledger()
 
@@ -186,6 +188,8 @@ def _hand_over(
 
 
 def _embed(network: Network, model: Decoder, packet: Packet, sampled: jax.Array, hidden: jax.Array) -> jax.Array:
+    if not network.plan.has_embedding:
+        return hidden.astype(network.dtype)
     shard, config, widen = network.shard(packet.lengths["tokens"]), model.config, network.widen
     ids = jnp.where(packet["tokens"] < 0, sampled[-1 - packet["tokens"]], packet["tokens"])
     x = jnp.where(packet.lengths["hidden"] > 0, hidden.astype(shard.dtype), widen(model.vocabulary.embed(ids, shard)))
@@ -213,6 +217,7 @@ def _layers(
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
             nonlocal cache
             rotation, scoring = settings.rotation(shard.layer), settings.scoring(shard.layer, sinks)
+            k, v = shard.own_heads(k), shard.own_heads(v)
             out, cache = network.kernels.attention(q, k, v, cache, index, batch, rotation, scoring)
             return out.reshape(len(q), -1)
 

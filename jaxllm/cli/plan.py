@@ -24,7 +24,7 @@ from jaxllm.runner.opening import open_model
 MAX_DEVICES = 1024
 _CPU_PACE, _ACCELERATOR_PACE = Pace(2e10, 1e11), Pace(1e12, 5e13)
 _USED = "model mesh dtype quantize kernels max_context kv_cache_tokens layers stage_layers partition_rules"
-_USED += " kv_dtype sync_dtype revision adapter draft_model"
+_USED += " kv_dtype sync_dtype revision adapter adapters max_adapters max_adapter_rank draft_model"
 
 
 @click.command()

@@ -12,9 +12,11 @@ from jaxllm.kernels.kv_formats import entry_bytes, kv_format
 from jaxllm.kernels.native.packing import packed_shape
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.declarations import Declaration
 from jaxllm.models.registry import build_model
 from jaxllm.weights.declared import declared_tensors
 from jaxllm.weights.formats import Formats, Stack, plan_formats
+from jaxllm.weights.lowrank import adaptable, factor_format, stack_bytes
 from jaxllm.weights.slicing import column_split, slot_count, slot_layout
 
 
@@ -54,8 +56,10 @@ class Footprint:
         """What a stage holds of its layers. An empty slot takes memory on an accelerator, but not on a CPU."""
         if rank is None:
             filled_by = stage if self.cpu else None
-            return sum(self._slot(s) * slot_count(each, self.plan, filled_by) for s, each in self._in_layers.items())
-        return sum(
+            sizes = [*((each, self._slot(s)) for s, each in self._in_layers.items()), *self._adapters().items()]
+            return sum(size * slot_count(each, self.plan, filled_by) for each, size in sizes)
+        adapters = sum(size * len(each.among(self.plan.layers[stage])) for each, size in self._adapters().items())
+        return adapters + sum(
             self._slot(stack, rank)
             * len(each.among(self.plan.layers[stage]))
             * (len(self.plan.splits["experts"].ranges[rank]) if each.experts else 1)
@@ -67,6 +71,8 @@ class Footprint:
         kinds: Counter[tuple[int, ...] | None] = Counter()
         for stack, each in self._in_layers.items():
             kinds[each.layers] += self._slot(stack) * (self.plan.splits["experts"].width if each.experts else 1)
+        for each, size in self._adapters().items():
+            kinds[each.layers] += size
         return max(
             sum(size for layers, size in kinds.items() if layers is None or layer in layers) for layer in self.plan.held
         )
@@ -165,6 +171,16 @@ class Footprint:
             else size(stack) * (last and each.place != "first")
             for stack, each in self._declared.items()
         )
+
+    def _adapters(self) -> dict[Declaration, int]:
+        """The slots of all adapters, for one layer of each parameter that they may change."""
+        if not (slots := self.options.max_adapters):
+            return {}
+        dtype = factor_format(self._declared, self.options.dtype == "float32").dtype
+        return {
+            each: stack_bytes(each, self.plan, slots, self.options.max_adapter_rank or 0, dtype)
+            for each in adaptable(build_model(self.config))
+        }
 
     def _slot(self, stack: Stack, rank: int | None = None) -> int:
         declared, format = stack.declaration, stack.format

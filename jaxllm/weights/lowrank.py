@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,12 +11,14 @@ from jax.sharding import Mesh
 
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.interface import LowRank
+from jaxllm.kernels.formats import BFLOAT16, FLOAT32, Format
+from jaxllm.kernels.interface import RANK_STEP, LowRank
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.mesh.rules import Axis
 from jaxllm.models.declarations import Declaration
 from jaxllm.models.decoder import Decoder
 from jaxllm.weights.declared import declared_tensors
+from jaxllm.weights.formats import Stack
 from jaxllm.weights.params import on_mesh
 from jaxllm.weights.slicing import _cuts, slot_count
 
@@ -73,6 +75,17 @@ def match_factors(model: Decoder, arrays: Mapping[str, Any]) -> Factors:
     return {name: (pair["A"][1], pair["B"][1]) for name, pair in found.items()}
 
 
+def factor_format(weights: Iterable[Stack], exact: bool) -> Format:
+    """float32 where the model's own matrices are. Else it is small, since a step reads every adapter that it uses."""
+    return FLOAT32 if exact or any(each.format == FLOAT32 and each.declaration.role for each in weights) else BFLOAT16
+
+
+def stack_bytes(declaration: Declaration, plan: ShardPlan, adapters: int, rank: int, dtype: np.dtype) -> int:
+    """Of one layer on one device."""
+    widths, columns = _widths(declaration, plan), plan.splits[declaration.columns or ""].width
+    return adapters * ((len(widths) * columns + sum(widths)) * _stepped(rank) * dtype.itemsize + 4 * len(widths))
+
+
 def abstract_stacks(model: Decoder, plan: ShardPlan, mesh: Mesh, adapters: int, rank: int, dtype: Any) -> Stacks:
     """Room for so many adapters. Factors are divided as their matrices are, so they need no exchange of their own."""
 
@@ -82,8 +95,8 @@ def abstract_stacks(model: Decoder, plan: ShardPlan, mesh: Mesh, adapters: int, 
             return on_mesh(mesh, (slot_count(declaration, plan), adapters, *shape), dtype, *axes, rules=plan.rules)
 
         widths, columns = _widths(declaration, plan), declaration.columns or ""
-        down = array(dtype, len(widths), rank, plan.splits[columns].width, last=columns)
-        up = array(dtype, rank, sum(widths), last=declaration.rows[0])
+        down = array(dtype, len(widths), _stepped(rank), plan.splits[columns].width, last=columns)
+        up = array(dtype, _stepped(rank), sum(widths), last=declaration.rows[0])
         return LowRank(down, up, array(np.int32, len(widths)), widths)
 
     return {declaration.name: stack(declaration) for declaration in _held(model, plan)}
@@ -108,6 +121,10 @@ def arrange(model: Decoder, plan: ShardPlan, factors: Factors, rank: int, xp: An
         return LowRank(down[:, None], up[:, None], np.array(ranks, np.int32).T[:, None], _widths(declaration, plan))  # type: ignore[arg-type]
 
     return {declaration.name: stack(declaration) for declaration in _held(model, plan)}
+
+
+def _stepped(rank: int) -> int:
+    return rank + -rank % RANK_STEP
 
 
 def _held(model: Decoder, plan: ShardPlan) -> list[Declaration]:

@@ -11,10 +11,12 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size, parse_size
+from jaxllm.engine.step import Limits
 from jaxllm.mesh.devices import make_mesh
 from jaxllm.mesh.hosts import Hosts
 from jaxllm.planning.capacity import USABLE, Device, choose_mesh, place, plan_model, shares
 from jaxllm.planning.footprint import Footprint
+from jaxllm.runner.adapters import abstract_adapters
 from jaxllm.runner.build import load_network
 from jaxllm.runner.opening import open_model, open_tensors
 from tests import tiny
@@ -65,6 +67,18 @@ def test_figures_equal_a_real_load(tmp_path, name, settings):
     if options.kernels == "xla":
         allocated = sum(map(device_bytes, jax.tree.leaves(params)))
         assert {share.weights for share in shares(config, options, network.plan, "gpu")} == {allocated}
+
+
+@pytest.mark.parametrize("settings", [{"mesh": "2x3", "quantize": "int8"}, {"mesh": "1x1", "dtype": "float32"}])
+def test_the_slots_for_adapters_are_counted(tiny_llama, settings):
+    opened = open_model(Options(tiny_llama, max_adapter_rank=6, **settings))
+    mesh = make_mesh(parse_mesh(settings["mesh"]))
+    network, _ = load_network(opened.options, open_tensors(opened), mesh, Hosts())
+    slots = abstract_adapters(network, Limits(1, 1, 1, 1, adapters=8, adapter_rank=6))
+    both, plain = (
+        shares(opened.config, each, network.plan, "gpu")[0] for each in (opened.options, Options(**settings))
+    )
+    assert both.weights - plain.weights == sum(map(device_bytes, jax.tree.leaves(slots)))
 
 
 @pytest.mark.parametrize(("settings", "parameters"), [(LLAMA_3_70B, 70_553_706_496), (BLOOM_176B, 176_247_271_424)])

@@ -1,1 +1,1 @@
-"""`jaxllm batch`: its two files, the two kinds of line, and the loop that runs them."""
+"""`jaxllm batch`: its two files, the two kinds of line, the loop that runs them, and a folder that runners share."""

@@ -123,8 +123,11 @@ class Results:
             while data:
                 data = data[self._file.write(data) :]
         except OSError as error:
-            problem = f"cannot write {self._path}: {error.strerror}; mend that, and run the command again to resume"
-            raise JaxllmError(problem) from None
+            raise self._cannot_write(error) from None
+
+    def _cannot_write(self, error: OSError) -> Exception:
+        advice = "mend that, and run the command again to resume"
+        return JaxllmError(f"cannot write {self._path}: {error.strerror}; {advice}")
 
     def _lock(self) -> None:
         try:

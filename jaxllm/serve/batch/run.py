@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from jaxllm.api.rpc.outcomes import Unauthenticated
@@ -33,11 +34,16 @@ class _Running:
 
 
 def run_jobs(
-    model: Any, jobs: Sequence[Job], results: Results, defaults: Mapping[str, Any], name: str = ""
+    model: Any,
+    jobs: Sequence[Job],
+    results: Results,
+    defaults: Mapping[str, Any],
+    name: str = "",
+    wanted: Callable[[], bool] = lambda: True,
 ) -> Counter[str]:
     """Write each job's result as it ends, and count the statuses. An error that is not the job's fault is raised.
 
-    `name` is the model's, for the replies that state it.
+    `name` is the model's, for the replies that state it. Once `wanted` is false, no more jobs are started.
     """
     warn_of_columns([job.request for job in jobs if not job.error and not is_openai(job.request)])
     statuses: Counter[str] = Counter()
@@ -72,7 +78,7 @@ def run_jobs(
 
     try:
         with progress("Running jobs", len(jobs)) as advance:
-            for job in jobs:
+            for job in takewhile(lambda _: wanted(), jobs):
                 try:
                     running = _Running(job, _work(model, name, job, defaults))
                 except Exception as error:

@@ -22,9 +22,14 @@ Run = Callable[[Sequence[Job], Results, Callable[[], bool]], Counter[str]]  # as
 
 
 class _Answers(Results):
+    """Its faults are OSErrors, which a runner outlives."""
+
     def __init__(self, claim: Claim) -> None:
         self._claim = claim
-        super().__init__(claim.answers)
+        try:
+            super().__init__(claim.answers)
+        except InvalidArgument as error:
+            raise OSError(str(error)) from None
 
     def add(self, job: Job, fields: dict[str, Any]) -> None:
         super().add(job, fields)

@@ -87,6 +87,9 @@ class Claim:
         _sync(self._tokens)
         _delete(left)
 
+    def is_mine(self) -> bool:
+        return (state := self._look()) is not None and state.owner == self._owner
+
     def progressed(self) -> None:
         if self.state.tries:
             self._change(tries=0)

@@ -87,6 +87,8 @@ class Watcher:
             try:
                 self._consider(name, versions[name], ready)
             except OSError as error:
+                if isinstance(error, FileNotFoundError) and error.filename == str(self._jobs / name):
+                    continue
                 log.error("cannot answer %s for now: %s", self._jobs / name, error)
                 pause = math.inf if self._options.until_done else self._options.claim_timeout
                 self._stuck[name] = time.monotonic() + pause
@@ -125,11 +127,13 @@ class Watcher:
             taken = True
             log.info("taking %s%s", path, f" over from {seen.owner}" if seen and seen.phase == "held" else "")
             answer_file(path, self._results / name, claim, run)
-        except ClaimLost:
+        except (ClaimLost, OSError) as error:
+            if isinstance(error, OSError) and (not taken or claim.is_mine()):  # or the next holder deleted our file
+                raise
             if taken:
                 log.warning("another runner has taken %s over", path)
         except Exception as error:
-            blame = not isinstance(error, OSError | InvalidArgument)
+            blame = not isinstance(error, InvalidArgument)  # which here is a wrong API key
             raise
         finally:
             claim.release(blame)

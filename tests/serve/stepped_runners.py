@@ -78,7 +78,7 @@ class World:
 
     def __init__(self, jobs, collects=False):
         jobs.mkdir()
-        self.jobs, self.collects, self.runners = jobs, collects, []
+        self.jobs, self.collects, self.runners, self.removed = jobs, collects, [], set()
         self.prompts, self.published, self.promised, self.inodes = {}, {}, {}, {}
 
     def __enter__(self):
@@ -96,6 +96,7 @@ class World:
 
     def remove(self, name):
         (self.jobs / name).unlink(missing_ok=True)
+        self.removed.add(name)
 
     def start(self):
         self.runners.append(Runner(self.jobs))
@@ -131,7 +132,7 @@ class World:
         for name, prompts in self.prompts.items():
             tokens = self.tokens(name)
             assert len(tokens) <= 1, tokens
-            if not (self.jobs / name).exists() and not tokens:  # forgotten, with what was not published
+            if name in self.removed and not tokens:  # forgotten, with what was not published
                 self.promised = {p: a for p, a in self.promised.items() if p not in prompts or p in self.published}
             if not (path := self.jobs / "results" / name).exists():
                 assert self.collects or name not in self.inodes, f"{path} has gone"

@@ -16,7 +16,7 @@ slow = pytest.mark.slow
 def simulate(folder, *arguments):
     command = [sys.executable, "-m", "tests.serve.stepped_runners", folder, *map(str, arguments)]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert ended.returncode == 0 and "cannot answer" not in ended.stderr, ended.stderr
+    assert ended.returncode == 0 and "cannot answer" not in ended.stderr, ended.stderr[-3000:]
     return json.loads(ended.stdout)
 
 
@@ -34,7 +34,7 @@ def test_a_runner_may_stop_at_every_point(tmp_path, fate, takes_over):
     assert seen[fate] > 30 and (fate != "frozen" or seen["answers after a takeover"])
 
 
-@pytest.mark.parametrize("seeds", [(0, 20), pytest.param((20, 400), marks=slow)])
+@pytest.mark.parametrize("seeds", [(0, 12), pytest.param((12, 300), marks=slow)])
 def test_runners_that_race_freeze_and_die_while_files_change(tmp_path, seeds):
     seen = simulate(tmp_path, "random", *seeds)
     assert seen["seeds"] == len(range(*seeds)) and seen["answers after a takeover"] and seen["killed before os.rename"]

@@ -7,6 +7,7 @@ from typing import Any
 from jaxllm.api.llm import LLM
 from jaxllm.api.lockstep import collective_call
 from jaxllm.api.prompts import answers_each, samplings, split_prompts
+from jaxllm.base.adapter_options import picks_by_name
 from jaxllm.base.options import Options
 from jaxllm.mesh.hosts import all_hosts
 from jaxllm.models.registry import REGISTERED
@@ -25,7 +26,8 @@ def generate(
 
 
 def _generate(prompt: Any, sampling: Any, n: int | None, progress: bool | None, options: dict[str, Any]) -> Any:
-    model_options = {f.name: options.pop(f.name) for f in dataclasses.fields(Options) if f.name in options}
+    names = {field.name for field in dataclasses.fields(Options)} - ({"adapter"} if picks_by_name(options) else set())
+    model_options = {name: options.pop(name) for name in list(options) if name in names}
     key = Options(**model_options)
     checked = samplings(len(split_prompts(prompt)[0]), sampling, options, answers_each(n))  # before a slow load
     with _lock:

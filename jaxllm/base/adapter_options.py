@@ -59,6 +59,15 @@ def named_adapters(name: str, value: Any) -> tuple[tuple[str, Any], ...]:
     return tuple(named.items())
 
 
+def picks_by_name(options: Mapping[str, Any]) -> bool:
+    """Where a model's options and a request's are given together: whether `adapter` is one of `adapters`.
+
+    If not, it is the source of one to merge.
+    """
+    named = named_adapters("adapters", options.get("adapters") or ())
+    return any(name == options.get("adapter") for name, _ in named)
+
+
 def room_for(rank: int) -> int:
     """The rank to make room for, where none is stated."""
     return max(1 << max(rank - 1, 0).bit_length(), DEFAULT_RANK)

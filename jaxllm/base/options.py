@@ -122,7 +122,11 @@ class Options:
     revision: str | None = option(None, "The branch, tag or commit of a hub model.", _text)
     tokenizer: str | None = option(None, "A hub id or folder to take the tokenizer from.", _text)
     chat_template: str | None = option(None, "A Jinja chat template, or a file that holds one.", _text)
-    adapter: str | None = option(None, "A PEFT LoRA folder or hub id to merge into the weights.", _text)
+    adapter: str | None = option(
+        None,
+        "A PEFT LoRA folder or hub id to merge into the weights. With a prompt, it may name one of adapters.",
+        _text,
+    )
     adapters: Any = option(None, "A LoRA adapter that requests may name, as NAME=SOURCE.", named_adapters, Mapping)
     max_adapters: int | None = option(
         None, "Most adapters that run at once: by default 8. Others take turns.", integer(1, MAX_ADAPTERS), int

@@ -13,7 +13,7 @@ import click
 from jaxllm.api.client import Client
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.options import DEFAULT_MODEL, public_name
-from jaxllm.cli.flags import flags, given
+from jaxllm.cli.flags import flags, given, take_sampling
 from jaxllm.cli.target import Target, target_flags
 from jaxllm.engine.sampling import Sampling
 from jaxllm.serve.batch.answers import Run
@@ -38,7 +38,7 @@ class _Terminated(BaseException):
 @click.option("--watch", metavar="DIR", type=Path, help="In place of JOBS: take job files as they appear in DIR.")
 @flags(WatchOptions)
 @target_flags()
-@flags(Sampling)
+@flags(Sampling, skip=("adapter",))
 def command(jobs_file: Path | None, results_file: Path | None, strict: bool, watch: Path | None, **values: Any) -> int:
     """Run a JSON Lines file of jobs, ours or OpenAI's, and append to RESULTS. Run it again to resume.
 
@@ -46,7 +46,7 @@ def command(jobs_file: Path | None, results_file: Path | None, strict: bool, wat
 
     Sampling flags are the defaults for jobs that do not set them.
     """
-    target, defaults, watching = Target.read(values), given(Sampling, values), given(WatchOptions, values)
+    defaults, target, watching = take_sampling(values), Target.read(values), given(WatchOptions, values)
     Sampling(**defaults)  # a bad flag must not fail every job
     if watch:
         if results_file:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.cli.flags import flags, given
+from jaxllm.cli.flags import flags, take_sampling
 from jaxllm.cli.target import Target, target_flags
 from jaxllm.cli.turns import Command, read_turns
 from jaxllm.engine.sampling import Sampling
@@ -17,10 +17,10 @@ from jaxllm.engine.sampling import Sampling
 @click.argument("positional", metavar="[MODEL]", required=False)
 @click.option("--system", help="A system message to start with.")
 @target_flags()
-@flags(Sampling, skip=("echo", "logprobs", "priority"))
+@flags(Sampling, skip=("echo", "logprobs", "priority", "adapter"))
 def command(positional: str | None, system: str | None, **values: Any) -> None:
     """Talk to a model, a line at a time. Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves."""
-    sampling = Sampling(**given(Sampling, values))
+    sampling = Sampling(**take_sampling(values))
     opening = [{"role": "system", "content": system}] if system else []
     messages = opening
     with Target.read(values, positional).open() as llm:

@@ -9,8 +9,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from jaxllm.base.adapter_options import picks_by_name
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
+from jaxllm.engine.sampling import Sampling
 from jaxllm.models.importing import Imports, import_architectures
 
 
@@ -43,6 +45,12 @@ def given(declared: Any, values: dict[str, Any]) -> dict[str, Any]:
     """The flags of `declared` that the user set."""
     names = [field.name for field in dataclasses.fields(declared)]
     return {name: values[name] for name in names if values.get(name) not in (None, ())}
+
+
+def take_sampling(values: dict[str, Any]) -> dict[str, Any]:
+    """The flags of `Sampling` that are set. It takes --adapter if that names a server's, or one of --adapters."""
+    picked = values.pop("adapter") if values.get("server") or picks_by_name(values) else None
+    return given(Sampling, values | {"adapter": picked})
 
 
 def model_options(values: dict[str, Any], positional: str | None = None) -> Options:

@@ -10,7 +10,7 @@ import click
 from jaxllm.api.llm import LLM
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
-from jaxllm.cli.flags import flags, given
+from jaxllm.cli.flags import flags, given, take_sampling
 from jaxllm.cluster.join import ClusterOptions, find_cluster, join
 from jaxllm.engine.sampling import Sampling
 
@@ -20,11 +20,11 @@ from jaxllm.engine.sampling import Sampling
 @click.option("--prompt", "prompt_flag", help="The same as PROMPT.")
 @click.option("--stats", is_flag=True, help="Then print each token's time and traffic on standard error.")
 @flags(Options)
-@flags(Sampling, skip=("logprobs", "priority"))
+@flags(Sampling, skip=("logprobs", "priority", "adapter"))
 @flags(ClusterOptions)
 def command(prompt: str | None, prompt_flag: str | None, stats: bool, **values: Any) -> None:
     """Continue PROMPT, or standard input, and print the text as it comes. Of several processes, the first prints."""
-    sampling, options = Sampling(**given(Sampling, values)), Options(**given(Options, values))
+    sampling, options = Sampling(**take_sampling(values)), Options(**given(Options, values))
     if None not in (prompt, prompt_flag) and prompt != prompt_flag:
         raise InvalidArgument("two prompts were given, PROMPT and --prompt; give one, and name a model with --model")
     prompt = prompt_flag if prompt is None else prompt

@@ -1,14 +1,18 @@
 """Adapters through every front end of a leader with two workers, which get the factors from it."""
 
+import json
+
 import httpx
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from safetensors.numpy import load_file
 
 import jaxllm
 from benchmarks.cluster import Cluster, Streams, until
 from jaxllm import InvalidArgument
 from jaxllm.base.options import Options
+from jaxllm.cli import batch, generate
 from jaxllm.serve.adapters import AdapterUpdates
 from tests.oracle import reference_logits
 from tests.weights.adapters import IDS, train
@@ -90,6 +94,37 @@ def test_http_lists_adapters_and_picks_one_by_model(cluster, post, local):
     assert post("/v1/completions", model="first", adapter="second", prompt="Hi").status_code == 400
     assert post("/v1/unload_lora_adapter", lora_name="second").status_code == 200
     assert post("/v1/completions", model="second", prompt="Hi").status_code == 404
+
+
+def test_batch_lines_and_the_flag_pick_an_adapter(cluster, local, tmp_path):
+    body = {"prompt": IDS, **GREEDY}
+    lines = [body, body | {"adapter": "first"}, body | {"adapter": "none"}]
+    lines += [{"custom_id": n, "url": "/v1/completions", "body": body | {"model": n}} for n in ("first", "gpt-4")]
+    (tmp_path / "jobs").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    plain, adapted = (local.generate(IDS, adapter=name, **GREEDY).text for name in (None, "first"))
+    for flags, default in ([], plain), (["--adapter=first"], adapted):
+        files = tmp_path / "jobs", tmp_path / f"results{len(flags)}"
+        assert (
+            not CliRunner()
+            .invoke(batch.command, [*map(str, files), "--server", cluster.leader.address, *flags])
+            .exit_code
+        )
+        results = sorted(map(json.loads, files[1].read_text().splitlines()), key=lambda result: result["line"])
+        assert "there is no adapter 'none'" in results.pop(2)["error"]
+        texts = [(r["response"]["body"] if "response" in r else r)["choices"][0]["text"] for r in results]
+        assert texts == [default, adapted, adapted, default]
+
+
+def test_beside_a_prompt_adapter_is_a_name_or_else_a_source_to_merge(local, tiny_llama, home):
+    expected, first = local.generate("Hello", adapter="first", **GREEDY).text, str(home / "first")
+    options = {"model": tiny_llama, "dtype": "float32", "max_step_tokens": 4, **GREEDY}
+    assert jaxllm.generate("Hello", adapters={"a": first}, adapter="a", **options).text == expected
+    assert jaxllm.generate("Hello", adapter=first, **options).text == expected
+    jaxllm.unload()
+    flags = [f"--model={tiny_llama}", "--dtype=float32", "--max-step-tokens=4", "--max-tokens=8", "--temperature=0"]
+    for own in ([f"--adapters=a={first}", "--adapter=a"], [f"--adapter={first}"]):
+        printed = CliRunner().invoke(generate.command, ["Hello", "--ignore-eos", *flags, *own]).stdout_bytes
+        assert printed.decode() == expected + "\n"
 
 
 def test_callers_reach_only_the_folders_that_are_allowed(client, post, home):

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -35,12 +35,22 @@ def is_openai(request: Any) -> bool:
     return "custom_id" in request or {"url", "body"} <= request.keys()
 
 
-def openai_work(model: Any, name: str, request: dict[str, Any], defaults: Mapping[str, Any]) -> Work:
-    """The body's `model` is ignored, so that a file which was written for another service runs as it is."""
+def model_named(request: Any) -> str | None:
+    body = request.get("body") if is_openai(request) else None
+    return name if isinstance(body, dict) and isinstance(name := body.get("model"), str) else None
+
+
+def openai_work(
+    model: Any, name: str, adapters: Sequence[str], request: dict[str, Any], defaults: Mapping[str, Any]
+) -> Work:
+    """Any `model` but an adapter is ignored, so that a file which was written for another service runs as it is."""
     one_of("POST")("method", request.get("method") or "POST")
     url, values = _url("url", request.get("url")), request.get("body")
     if not isinstance(values, dict):
         raise refuse("body", "an object", values)
+    if values.get("adapter") is None:
+        values = values | {"adapter": own if (own := model_named(request)) in adapters else defaults.get("adapter")}
+    name = values["adapter"] or name
     if url not in _ASKING:
         return _embeddings(model, name, EmbeddingsBody.read(values))
     if (body := _ASKING[url].read(values)).stream:
@@ -53,8 +63,9 @@ def openai_work(model: Any, name: str, request: dict[str, Any], defaults: Mappin
             raise InvalidArgument(
                 "logprobs in OpenAI's lines need the model here; leave out --server", param="logprobs"
             )
-        intake = model._engine.intake
-        answering = replace(answering, generations=[*intake.generations(ask)], tokenizer=intake.tokenizer)
+        generations = [*(intake := model._engine.intake).generations(ask)]
+        tokenizer = intake.with_adapter(generations[0].adapter).tokenizer
+        answering = replace(answering, generations=generations, tokenizer=tokenizer)
     reply, tasks = body.reply(answering), [partial(_in_terms_of, body, task) for task in answer_tasks(model, ask)]
     return Work(tasks, lambda answers: _fields(200, reply.whole(answers), answering.request_id))
 
@@ -77,8 +88,10 @@ def _sampling(body: AskingBody, ask: Ask, defaults: Mapping[str, Any]) -> Sampli
 
 def _embeddings(model: Any, name: str, body: EmbeddingsBody) -> Work:
     def embed(prompt: Any) -> tuple[Any, int]:
-        vector = model.embeddings(prompt, pooling=body.pooling, normalize=body.normalize, progress=False)
-        return vector, len(model.tokenize(prompt) if isinstance(prompt, str) else prompt)
+        vector = model.embeddings(
+            prompt, pooling=body.pooling, normalize=body.normalize, adapter=body.adapter, progress=False
+        )
+        return vector, len(model.tokenize(prompt, adapter=body.adapter) if isinstance(prompt, str) else prompt)
 
     def result(answers: list[tuple[Any, int]]) -> dict[str, Any]:
         vectors, counts = zip(*answers, strict=True)

@@ -17,7 +17,7 @@ from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, as_jaxl
 from jaxllm.base.progress import progress
 from jaxllm.serve.batch.files import Job, Results
 from jaxllm.serve.batch.native import native_failure, native_work, warn_of_columns
-from jaxllm.serve.batch.openai import is_openai, openai_failure, openai_work
+from jaxllm.serve.batch.openai import is_openai, model_named, openai_failure, openai_work
 from jaxllm.serve.batch.work import Work
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,8 @@ def run_jobs(
     `name` is the model's, for the replies that state it. Once `wanted` is false, no more jobs are started.
     """
     warn_of_columns([job.request for job in jobs if not job.error and not is_openai(job.request)])
+    others = {model_named(job.request) for job in jobs if not job.error} - {None, name}
+    adapters = model.adapters if others else []
     statuses: Counter[str] = Counter()
     ended: queue.SimpleQueue = queue.SimpleQueue()
     pool, in_flight = ThreadPoolExecutor(_IN_FLIGHT), 0
@@ -80,7 +82,7 @@ def run_jobs(
         with progress("Running jobs", len(jobs)) as advance:
             for job in takewhile(lambda _: wanted(), jobs):
                 try:
-                    running = _Running(job, _work(model, name, job, defaults))
+                    running = _Running(job, _work(model, name, adapters, job, defaults))
                 except Exception as error:
                     fail(job, error)
                     continue
@@ -97,11 +99,11 @@ def run_jobs(
     return statuses
 
 
-def _work(model: Any, name: str, job: Job, defaults: Mapping[str, Any]) -> Work:
+def _work(model: Any, name: str, adapters: Sequence[str], job: Job, defaults: Mapping[str, Any]) -> Work:
     if job.error:
         raise InvalidArgument(job.error)
     if is_openai(job.request):
-        return openai_work(model, name, job.request, defaults)
+        return openai_work(model, name, adapters, job.request, defaults)
     return native_work(model, job.request, defaults)
 
 

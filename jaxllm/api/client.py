@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
 
-import grpc
 import numpy as np
 
 from jaxllm.api.methods import Methods
@@ -15,7 +14,7 @@ from jaxllm.api.rpc import wire, wire_arrays
 from jaxllm.api.rpc.connection import Connection
 from jaxllm.api.rpc.failover import Failover
 from jaxllm.api.rpc.options import DEFAULT_PORT, ClientOptions, FailoverOptions
-from jaxllm.api.rpc.outcomes import error_for
+from jaxllm.api.rpc.outcomes import check_session_reply
 from jaxllm.base.declare import boolean, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.progress import Advance, no_progress
@@ -25,8 +24,7 @@ from jaxllm.engine.passes import Pass
 from jaxllm.engine.sampling import Sampling
 from jaxllm.text.tools import Tools
 
-_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
-_REPLY_INTERVAL = 1.0  # seconds of a whole answer that may be lost with its server
+REPLY_INTERVAL = 1.0  # seconds of a whole answer that may be lost with its server
 
 
 class Client(Methods):
@@ -78,10 +76,10 @@ class Client(Methods):
 
     def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
         choices = [choice for ask in asks for choice in ask.choices()]
-        requests = [*map(_request, choices)]
+        requests = [*map(generate_request, choices)]
         if isinstance(self._connection, Failover):  # streams, so that a lost server's tokens are not lost with it
             for request in requests:
-                request.reply_interval = _REPLY_INTERVAL
+                request.reply_interval = REPLY_INTERVAL
             answers = self._connection.stream_each("GenerateStream", requests, advance)
         else:
             answers = [[reply] for reply in self._connection.call_each("Generate", requests, advance)]
@@ -89,17 +87,10 @@ class Client(Methods):
         return [join_chunks([wire.unpack_output(reply, one.sampling) for reply in replies]) for replies, one in pairs]
 
     def _stream(self, ask: Ask) -> Generator[Chunk, None, None]:
-        return self._chunks(_request(ask), ask.sampling)
+        return self._chunks(generate_request(ask), ask.sampling)
 
     def _tokenize(self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None) -> list[int]:
-        special = boolean("add_special_tokens", special)
-        request = pb.TokenizeRequest(add_special_tokens=special, **_for_the_template(template_kwargs, tools))
-        if isinstance(text, str):
-            request.text = wire.pack_text(text, "text")
-        elif is_chat(text):
-            request.messages.extend(wire.pack_messages(text))
-        else:
-            raise refuse("text", "a string or a list of messages", text)
+        request = tokenize_request(text, special, template_kwargs, tools)
         return list(self._connection.call("Tokenize", request).token_ids)
 
     def _embed(self, prompts: list[Any], pooling: str | None, normalize: bool, advance: Advance) -> list[np.ndarray]:
@@ -122,8 +113,7 @@ class Client(Methods):
 
         def run(one: Pass) -> list[np.ndarray]:
             reply = ask(pb.SessionRequest(forward=wire_arrays.pack_forward(one)))
-            if reply.error_code:
-                raise error_for(_BY_NUMBER[reply.error_code], reply.error, reply.param, reply.code)
+            check_session_reply(reply)
             return wire_arrays.unpack_arrays(reply.forward)
 
         return run, hang_up
@@ -134,7 +124,21 @@ class Client(Methods):
                 yield wire.unpack_output(reply, sampling)
 
 
-def _request(choice: Ask) -> pb.GenerateRequest:
+def tokenize_request(
+    text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None
+) -> pb.TokenizeRequest:
+    special = boolean("add_special_tokens", special)
+    request = pb.TokenizeRequest(add_special_tokens=special, **_for_the_template(template_kwargs, tools))
+    if isinstance(text, str):
+        request.text = wire.pack_text(text, "text")
+    elif is_chat(text):
+        request.messages.extend(wire.pack_messages(text))
+    else:
+        raise refuse("text", "a string or a list of messages", text)
+    return request
+
+
+def generate_request(choice: Ask) -> pb.GenerateRequest:
     prompt, sampling = wire.pack_prompt(choice.prompts[0]), wire.pack_sampling(choice.sampling)
     return pb.GenerateRequest(**prompt, sampling=sampling, **_for_the_template(choice.template_kwargs, choice.tools))
 

@@ -23,6 +23,7 @@ class Embedding(Request):
     """Its sink gets a float32 vector."""
 
     def __init__(self, intake: Intake, prompt: Any, pooling: str | None, normalize: bool, name: str = "prompt") -> None:
+        intake.check_whole("an embedding")
         super().__init__(Kind(0, intake.config.num_hidden_layers, Output.FINAL))
         self._pooling = intake.default_pooling() if pooling is None else one_of(*POOLINGS)("pooling", pooling)
         self._normalize = boolean("normalize", normalize)

@@ -17,6 +17,7 @@ from jaxllm.engine.batch import MicroBatch
 from jaxllm.engine.drafts.speculator import Plan, Speculator
 from jaxllm.engine.handover import Handover, Others
 from jaxllm.engine.intake import Intake
+from jaxllm.engine.relay import eviction, to_evict
 from jaxllm.engine.request import Pinned, Request
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.step import Limits, Runner, Step
@@ -398,6 +399,8 @@ class Engine:
             request.resting = False
             if error := _overdue(request, now):
                 self._end(request, error)
+        if victim := to_evict(requests, self._scheduler.sessions):
+            self._unpin(victim, eviction())
         for pinned in self._scheduler.sessions - {request.pinned for request in requests}:
             if pinned.idle_timeout is not None and now - pinned.last_used > pinned.idle_timeout:
                 self._unpin(pinned, Aborted(f"the session was freed after {pinned.idle_timeout:g} s of idleness"))

@@ -1,5 +1,6 @@
 """Turns what a user asks for into a checked request."""
 
+import copy
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -80,6 +81,30 @@ class Intake:
     max_context: int
     seeds: random.Random | None = None  # for requests without one, where several processes must draw alike
     default_pooling: Callable[[], str] = lambda: "mean"  # asked only for embeddings, as it may read a file
+    layers: range | None = None  # that the engine holds; None is all
+    identity: Callable[[], dict[str, str]] = dict  # what tells the model from others. It reads files
+
+    @property
+    def held(self) -> range:
+        return self.layers or range(self.config.num_hidden_layers)
+
+    def check_whole(self, what: str) -> None:
+        if self.layers and len(self.layers) < self.config.num_hidden_layers:
+            raise self.not_held(f"{what} needs every layer")
+
+    def not_held(self, need: str, param: str | None = None) -> InvalidArgument:
+        return InvalidArgument(
+            f"{need}, but only layers {self.held.start}:{self.held.stop} of {self.config.num_hidden_layers} are loaded "
+            "here; use jaxllm.Chain with servers that hold the others",
+            param=param,
+            code="layers_not_held",
+        )
+
+    def for_chain(self, max_context: int) -> "Intake":
+        """For requests whose earlier layers run on other servers. Unlike `replace`, it keeps the compiler."""
+        twin = copy.copy(self)
+        vars(twin).update(layers=None, max_context=min(self.max_context, max_context), compiler=self.compiler)
+        return twin
 
     @cached_property
     def compiler(self) -> Compiler | None:
@@ -97,6 +122,7 @@ class Intake:
 
     def generations(self, ask: Ask) -> Iterator[Generation]:
         """n for the first prompt, then n for the second. The options are checked once, and so is each prompt."""
+        self.check_whole("generating or scoring")
         prompts, sampling, vocab_size = ask.prompts, ask.sampling, self.config.vocab_size
         self.token_ids(sampling.stop_token_ids, "stop_token_ids")
         self.token_ids(list(sampling.logit_bias or ()), "logit_bias")

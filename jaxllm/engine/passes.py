@@ -113,7 +113,7 @@ class Pass:
     """What a user asks of one sequence, in a script or over the network, before it is checked against the model."""
 
     x: np.ndarray  # integer ids [n], or float hidden states [n, width]
-    layers: range | None = None  # None is all of them
+    layers: range | None = None  # None is all that the engine holds
     all_layers: bool = False
     head: bool = False  # x is the last layer's output, and its logits are wanted
     grad: np.ndarray | None = None  # of the layers' output, if the gradient of x is wanted
@@ -121,14 +121,16 @@ class Pass:
     def request(self, intake: Intake, pinned: Pinned | None = None) -> Request:
         config, count = intake.config, intake.config.num_hidden_layers
         if self.head:
+            if intake.held.stop < count:
+                raise intake.not_held(f"the head comes with layer {count - 1}")
             hidden = _hidden(self.x, "hidden", config.hidden_size)
             return Forward(hidden, range(count, count), Output.LOGITS)
-        layers = range(count) if self.layers is None else self.layers
-        if not 0 <= layers.start <= layers.stop <= count:
-            raise InvalidArgument(
-                f"layers is {layers}, but the model has {count} layers; give range(a, b) with 0 <= a <= b <= {count}"
-            )
+        layers = intake.held if self.layers is None else check_range(self.layers, count)
+        if layers.start < intake.held.start or layers.stop > intake.held.stop:
+            raise intake.not_held(f"layers is {layers}", "layers")
         if self.x.ndim == 1 and self.x.dtype.kind in "iu" and self.grad is None:
+            if intake.held.start:
+                raise intake.not_held("token ids enter at layer 0")
             if layers.start:
                 raise InvalidArgument(
                     f"token ids enter at layer 0, but layers is {layers}; pass hidden states, or start the range at 0"
@@ -143,6 +145,14 @@ class Pass:
         if pinned and layers:
             _check_session(intake, pinned, layers, len(x))
         return Forward(x, layers, Output.HIDDEN, pinned, self.all_layers)
+
+
+def check_range(layers: range, count: int) -> range:
+    if not 0 <= layers.start <= layers.stop <= count:
+        raise InvalidArgument(
+            f"layers is {layers}, but the model has {count} layers; give range(a, b) with 0 <= a <= b <= {count}"
+        )
+    return layers
 
 
 def _hidden(x: np.ndarray, name: str, width: int) -> np.ndarray:

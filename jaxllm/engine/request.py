@@ -24,6 +24,10 @@ class Pinned:
     seen: Counter[int] = field(default_factory=Counter)  # how many tokens each layer has run
     last_used: float = field(default_factory=time.monotonic)
     error: JaxllmError | None = None  # why it can no longer be used
+    expected: int = 0  # tokens that are known to come, perhaps over several requests
+    replayable: bool = False  # its caller can send all the input again, so it may be evicted
+    priority: int = 0
+    opened: float = field(default_factory=time.monotonic)
 
 
 class Request(abc.ABC):
@@ -36,6 +40,7 @@ class Request(abc.ABC):
 
     pinned: Pinned | None = None
     uses_pages = True
+    generated = 0  # tokens that its last result added to an answer that is not its own
 
     def __init__(self, kind: Kind, priority: int = 0) -> None:
         self.sink: Callable[[Any], None] = lambda result: None
@@ -59,7 +64,7 @@ class Request(abc.ABC):
 
     def choose_rope(self, short_length: int) -> None:
         """Before its first position is scheduled. The length of the whole sequence decides, not that of a piece."""
-        self.long = 0 < short_length < self.schedulable(False)
+        self.long = 0 < short_length < max(self.schedulable(False), self.pinned.expected if self.pinned else 0)
 
     @abc.abstractmethod
     def schedulable(self, runs_ahead: bool) -> int:

@@ -150,7 +150,9 @@ class Scheduler:
 
     def _deliver(self, piece: Piece, output: np.ndarray) -> None:
         if not isinstance(request := piece.request, Generation):
-            return request.receive(piece.start, piece.stop, output)
+            request.receive(piece.start, piece.stop, output)
+            self.generated_tokens += request.generated
+            return
         known = len(request.tokens)
         request.receive(piece.start, piece.stop, output)
         self.generated_tokens += len(request.tokens) - known

@@ -74,6 +74,7 @@ class Call:
         self.id = secrets.token_hex(12)
         self.finished: list[tuple[Usage, Timing]] = []  # for each generation that ran to its end
         self.endings: dict[int, tuple[str, Timing]] = {}  # of the same, by index, with the finish reason
+        self.routine = False  # one of a chain's many for an answer, which gets no line in the log if all goes well
         self._engine = engine
         self._waker = waker
         self._requests: Sequence[Request] = ()
@@ -116,8 +117,10 @@ class Call:
         async with self._waiting(seconds, Overloaded(f"the request waited {seconds:g} s for memory; try again later")):
             await self._resources.hold(self, size)
 
-    async def work(self, work: Callable[[], T], chat: bool = False, size: int | None = None) -> T:
+    async def work(self, work: Callable[[], T], chat: bool = False, size: int | None = None, small: bool = False) -> T:
         """Run on a thread whatever grows with the request, so that streams keep moving. It ends with the call."""
+        if small:
+            return work()
         lane = self._resources.lane(self._size if size is None else size, chat)
         async with self._waiting():
             return await lane.run(partial(run_until, self._ended, work))

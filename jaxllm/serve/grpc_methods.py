@@ -6,17 +6,15 @@ from functools import partial
 
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire
-from jaxllm.api.rpc.options import seconds
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.engine.embedding import Embedding
 from jaxllm.engine.generation import Generation
-from jaxllm.engine.intake import SCORING, Intake, TemplateKwargs
+from jaxllm.engine.intake import Intake
 from jaxllm.engine.outputs import Chunk, Completion, merge_chunks, to_score
 from jaxllm.serve import grpc_passes
 from jaxllm.serve.call import Call, is_long
+from jaxllm.serve.grpc_requests import for_the_template, read_embedding, read_generation
 from jaxllm.serve.resources import check_tokenizable, weigh, weigh_embeddings
 from jaxllm.serve.service import Service
-from jaxllm.text.tools import Tools
 
 
 class Inference:
@@ -42,7 +40,7 @@ class Inference:
 
     async def Embed(self, call: Call, request: pb.EmbedRequest) -> pb.EmbedResponse:
         intake = call.engine.intake
-        embedding = await call.work(partial(_embedding, intake, request), chat=bool(request.messages))
+        embedding = await call.work(partial(read_embedding, intake, request), chat=bool(request.messages))
         await call.hold(weigh_embeddings([embedding], intake)[1])
         (vector,) = await call.vectors([embedding])
         return pb.EmbedResponse(request_id=call.id, embedding=vector.tolist(), prompt_tokens=len(embedding.tokens))
@@ -58,38 +56,15 @@ class Inference:
     Backward = staticmethod(grpc_passes.backward)
 
     async def Status(self, call: Call, request: pb.StatusRequest) -> pb.StatusResponse:
-        return pb.StatusResponse(**self._service.status())
+        identity = pb.Identity(facts=self._service.identity) if request.identity else None
+        return pb.StatusResponse(**self._service.status(), identity=identity)
 
 
 async def _take(call: Call, request: pb.GenerateRequest | pb.ScoreRequest) -> list[Generation]:
     intake = call.engine.intake
-    generations, size = await call.work(lambda: weigh([_generation(intake, request)]), chat=bool(request.messages))
+    generations, size = await call.work(lambda: weigh([read_generation(intake, request)]), chat=bool(request.messages))
     await call.hold(size)
     return generations
-
-
-def _generation(intake: Intake, request: pb.GenerateRequest | pb.ScoreRequest) -> Generation:
-    if request.token_ids:
-        intake.check_length(len(request.token_ids), "prompt")
-    if isinstance(request, pb.ScoreRequest):
-        return intake.generation(wire.unpack_prompt(request), SCORING)
-    seconds("reply_interval", request.reply_interval)
-    sampling = wire.unpack_sampling(request.sampling)
-    generation = intake.generation(wire.unpack_prompt(request), sampling, *_for_the_template(request))
-    if request.HasField("resume"):
-        intake.resume(generation, request.resume.token_ids, request.resume.prompt_token_ids)
-    return generation
-
-
-def _for_the_template(request: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[TemplateKwargs, Tools | None]:
-    tools = wire.unpack_tools(request.tools) if request.HasField("tools") else None
-    return wire.unpack_json(request.template_kwargs_json, "template_kwargs_json"), tools
-
-
-def _embedding(intake: Intake, request: pb.EmbedRequest) -> Embedding:
-    pooling = request.pooling if request.HasField("pooling") else None
-    normalize = request.normalize or not request.HasField("normalize")
-    return Embedding(intake, wire.unpack_prompt(request), pooling, normalize)
 
 
 async def _pack(call: Call, request: pb.GenerateRequest, output: Chunk | Completion) -> pb.GenerateResponse:
@@ -103,4 +78,4 @@ def _tokenize(intake: Intake, request: pb.TokenizeRequest) -> pb.TokenizeRespons
     check_tokenizable(request.ByteSize(), "messages" if request.messages else "text", intake)
     special = request.add_special_tokens or not request.HasField("add_special_tokens")
     text = wire.unpack_messages(request.messages) or request.text
-    return pb.TokenizeResponse(token_ids=intake.tokenize(text, special, *_for_the_template(request)))
+    return pb.TokenizeResponse(token_ids=intake.tokenize(text, special, *for_the_template(request)))

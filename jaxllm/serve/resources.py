@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
+import numpy as np
+
 from jaxllm.api.rpc.outcomes import TooLarge
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded
 from jaxllm.engine.embedding import Embedding
@@ -24,6 +26,7 @@ UPLOAD_SECONDS = 300.0
 STALL_SECONDS = 600.0  # that a caller may leave its reply unread
 
 LARGE_BYTES = 2**18  # from here on, a request queues for threads and memory with the other large ones
+SMALL_ARRAY_BYTES = 2**16  # such as one token's hidden state: quicker to copy and check than to hand to a thread
 _TOKEN_BYTES, _SCORE_BYTES, _EMBEDDED_BYTES = 24, 150, 56  # the last for each number of a vector
 _LONGEST_ANSWER = 1024  # tokens that an answer is counted at, since most end long before max_tokens
 _OWN_FILES = 256  # descriptors that are kept from callers
@@ -145,6 +148,10 @@ def weigh_embeddings(embeddings: Iterable[Embedding], intake: Intake) -> tuple[l
         if (tokens := tokens + len(embedding.tokens)) > MAX_PROMPT_TOKENS:
             raise InvalidArgument(f"input has over {MAX_PROMPT_TOKENS} tokens; send less at a time", param="input")
     return taken, tokens * _TOKEN_BYTES + len(taken) * intake.config.hidden_size * _EMBEDDED_BYTES
+
+
+def is_small(*arrays: np.ndarray | None) -> bool:
+    return sum(array.nbytes for array in arrays if array is not None) < SMALL_ARRAY_BYTES
 
 
 def check_tokenizable(size: int, name: str, intake: Intake) -> None:

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
 from jaxllm.base.jsonfile import read_bytes
 from jaxllm.base.options import public_name
 from jaxllm.cluster.shutdown import Shutdown
@@ -71,7 +71,7 @@ async def _serve(
     addresses = f"gRPC on {grpc.address}" + (f", HTTP on {http.url}" if http else "")
     log.info("loading %s; %s", model, addresses)
     work: asyncio.Future[Any] = _in_thread(
-        partial(_load, start)
+        partial(_load, start, service)
     )  # what the process would have to wait for, before it exits
     try:
         await _first(work, signalled, failed)
@@ -106,8 +106,12 @@ async def _serve(
     return 130 if signalled.result() == signal.SIGINT else 0, work.done()
 
 
-def _load(start: Callable[[], Served]) -> Served:
+def _load(start: Callable[[], Served], service: Service) -> Served:
     engine = start()
+    try:
+        service.identity = engine.intake.identity()  # now, since the files may be replaced
+    except (JaxllmError, OSError) as error:
+        log.warning("no Chain can use this server, which cannot tell what its model is: %s", error)
     if compiler := engine.intake.compiler:
         with suppress(Exception):  # a vocabulary that grammars cannot use fails only the requests that have one
             compiler.prepare()

@@ -3,13 +3,14 @@
 import asyncio
 import hmac
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from jaxllm.api.rpc.outcomes import CallerLeft, Unauthenticated
+from jaxllm.api.rpc.outcomes import INSTANCE_KEY, CallerLeft, Unauthenticated
 from jaxllm.base.errors import JaxllmError, Overloaded, Unavailable
 from jaxllm.base.version import VERSION
 from jaxllm.engine.router import Served
@@ -36,6 +37,8 @@ class Service:
     def __init__(self, model: str, options: ServerOptions, cluster: ClusterStatus) -> None:
         self.model = options.served_model_name or model
         self.engine: Served | None = None
+        self.identity: dict[str, str] = {}  # of the engine's model
+        self.instance = secrets.token_hex(8)
         self.started = time.time()
         self.metrics = Metrics(self.status)
         self.spans = start_tracing(options.otlp_endpoint, self.model)
@@ -66,11 +69,13 @@ class Service:
     def status(self) -> dict[str, Any]:
         """The fields of StatusResponse. The metrics read them too."""
         status: dict[str, Any] = {"state": self.state, "model": self.model, "version": VERSION}
-        status |= {"uptime_seconds": int(time.time() - self.started), **self._cluster()}
+        status |= {"uptime_seconds": int(time.time() - self.started), "instance": self.instance, **self._cluster()}
         if self.engine:
-            runner = self.engine.runner
+            runner, config, held = self.engine.runner, self.engine.intake.config, self.engine.intake.held
             limits = {"max_context": runner.limits.max_context, "max_running": runner.limits.max_running}
-            limits["vocab_size"] = self.engine.intake.config.vocab_size
+            limits |= {"vocab_size": config.vocab_size, "hidden_size": config.hidden_size}
+            limits |= {"first_layer": held.start, "stop_layer": held.stop, "model_layers": config.num_hidden_layers}
+            limits["short_length"] = runner.limits.short_length
             status |= {"runtime": asdict(runner.description) | limits, "load": asdict(self.engine.load())}
         return status
 
@@ -85,6 +90,8 @@ class Service:
         self._calls.add(call)
         try:
             self.authenticate(headers)
+            if headers.get(INSTANCE_KEY, self.instance) != self.instance:
+                raise Unavailable("the server has restarted since the caller asked what it holds")
             if len(self._calls) > self._max_calls:
                 raise Overloaded(f"{self._max_calls} calls are in progress, which is the limit; try again later")
             yield call
@@ -101,7 +108,8 @@ class Service:
             record = Record(call.id, method, headers, http, failure, began, time.monotonic() - began, call.finished)
             try:
                 self.metrics.record(method, record.outcome, record.seconds, call.finished)
-                record.log(self.spans.add(record, call) if self.spans else {})
+                if failure or call.finished or not call.routine:
+                    record.log(self.spans.add(record, call) if self.spans else {})
             finally:
                 call.close()
 

@@ -1,5 +1,6 @@
 """A gRPC channel to a server, which raises jaxllm's errors."""
 
+import copy
 import queue
 import re
 import threading
@@ -14,7 +15,7 @@ from google.protobuf.descriptor import MethodDescriptor
 
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc.options import CARRY_ARRAYS, MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, PING_MS, ClientOptions
-from jaxllm.api.rpc.outcomes import CODE_KEY, PARAM_KEY, check_size, error_for
+from jaxllm.api.rpc.outcomes import CODE_KEY, INSTANCE_KEY, PARAM_KEY, check_size, error_for
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.jsonfile import read_bytes
@@ -45,7 +46,7 @@ class Connection:
         match = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", address) if isinstance(address, str) else None
         if not match or not 0 < int(match[2]) < 65536:
             raise refuse("address", "HOST:PORT of a server's gRPC port, such as localhost:50051", address)
-        self._address, self._timeout, self._closed = address, options.timeout, False
+        self._address, self._timeout, self._closed = address, options.timeout, threading.Event()
         self._metadata = [("authorization", f"Bearer {options.api_key}")] if options.api_key else []
         settings = {
             "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -64,6 +65,12 @@ class Connection:
         else:
             self._channel = grpc.insecure_channel(f"dns:///{address}", pairs)
         self._rpcs = {method.name: _rpc(self._channel, method) for method in INFERENCE.methods}
+
+    def only_to(self, instance: str) -> "Connection":
+        """The same channel, for calls that only this run of the server takes."""
+        twin = copy.copy(self)
+        twin._metadata = [*self._metadata, (INSTANCE_KEY, instance)]
+        return twin
 
     def call(self, method: str, request: Any) -> Any:
         return self.call_each(method, [request])[0]
@@ -99,11 +106,15 @@ class Connection:
             finally:
                 call.cancel()
 
-    def open_duplex(self, method: str, first: Any) -> Duplex:
-        """Open a stream both ways, and wait for the reply to its first request."""
+    def start_duplex(self, method: str, timeout: float | None = None) -> tuple[Any, "queue.SimpleQueue[Any]"]:
+        """An iterator of the replies, and a queue for the requests, which None ends."""
         outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with self.translating_errors():
-            call = self._rpcs[method](iter(outbox.get, None), metadata=self._metadata)
+            return self._rpcs[method](iter(outbox.get, None), timeout=timeout, metadata=self._metadata), outbox
+
+    def open_duplex(self, method: str, first: Any) -> Duplex:
+        """Open a stream both ways, and wait for the reply to its first request."""
+        call, outbox = self.start_duplex(method)
         timed_out = threading.Event()
 
         def hang_up() -> None:
@@ -133,7 +144,7 @@ class Connection:
         return ask, hang_up
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         self._channel.close()
 
     def start(self, method: str, request: Any, timeout: float | None) -> Any:
@@ -151,7 +162,7 @@ class Connection:
         try:
             yield
         except (grpc.RpcError, grpc.FutureCancelledError, ValueError) as error:
-            if self._closed:
+            if self._closed.is_set():
                 raise Unavailable("the client was closed") from None
             if not isinstance(error, grpc.Call):
                 raise

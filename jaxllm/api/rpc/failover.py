@@ -4,23 +4,19 @@ import math
 import secrets
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxllm.api.rpc import inference_pb2 as pb
-from jaxllm.api.rpc.connection import IN_FLIGHT, Duplex
+from jaxllm.api.rpc.connection import Duplex
+from jaxllm.api.rpc.each import run_each
 from jaxllm.api.rpc.options import FailoverOptions
 from jaxllm.api.rpc.roster import Patience, Roster, Server
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.progress import Advance, no_progress
 from jaxllm.engine.intake import OTHER_PROMPT
-
-T = TypeVar("T")
 
 
 class _Unfit(Exception):
@@ -90,7 +86,7 @@ class Failover:
         return _call(method, request, self._new_errand())
 
     def call_each(self, method: str, requests: Iterable[Any], advance: Advance = no_progress) -> list[Any]:
-        return self._each(partial(_call, method), requests, advance)
+        return run_each(partial(_call, method), requests, self._new_errand, advance)
 
     def stream(self, method: str, request: pb.GenerateRequest) -> Generator[pb.GenerateResponse, None, None]:
         yield from _stream(method, request, self._new_errand())
@@ -98,7 +94,9 @@ class Failover:
     def stream_each(
         self, method: str, requests: Iterable[pb.GenerateRequest], advance: Advance
     ) -> list[list[pb.GenerateResponse]]:
-        return self._each(lambda request, errand: [*_stream(method, request, errand)], requests, advance)
+        return run_each(
+            lambda request, errand: [*_stream(method, request, errand)], requests, self._new_errand, advance
+        )
 
     def open_duplex(self, method: str, first: Any) -> Duplex:
         """Once it is open, it stays with its server."""
@@ -109,36 +107,6 @@ class Failover:
 
     def close(self) -> None:
         self._roster.close()
-
-    def _each(self, run: Callable[[Any, _Errand], T], requests: Iterable[Any], advance: Advance) -> list[T]:
-        """Each request has a thread, and fails over by itself. If one fails for good, the others are cancelled."""
-        rest = iter(requests)
-        if len(head := [*islice(rest, 2)]) == 1:
-            result = run(head[0], self._new_errand())
-            advance(1)
-            return [result]
-        results: list[T] = []
-        running: deque[tuple[Future[T], _Errand]] = deque()
-        pool = ThreadPoolExecutor(IN_FLIGHT, "jaxllm-client")
-
-        def take_oldest() -> None:
-            results.append(running[0][0].result())
-            running.popleft()
-            advance(1)
-
-        try:
-            for request in chain(head, rest):
-                errand = self._new_errand()
-                running.append((pool.submit(run, request, errand), errand))
-                if len(running) == IN_FLIGHT:
-                    take_oldest()
-            while running:
-                take_oldest()
-            return results
-        finally:
-            for _, errand in running:
-                errand.cancel()
-            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _call(method: str, request: Any, errand: _Errand) -> Any:

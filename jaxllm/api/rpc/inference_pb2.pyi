@@ -322,35 +322,59 @@ class BackwardResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., grad: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class SessionRequest(_message.Message):
-    __slots__ = ("forward", "timeout", "idle_timeout")
+    __slots__ = ("forward", "timeout", "idle_timeout", "relay")
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     IDLE_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    RELAY_FIELD_NUMBER: _ClassVar[int]
     forward: ForwardRequest
     timeout: float
     idle_timeout: float
-    def __init__(self, forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., timeout: _Optional[float] = ..., idle_timeout: _Optional[float] = ...) -> None: ...
+    relay: Relay
+    def __init__(self, forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., timeout: _Optional[float] = ..., idle_timeout: _Optional[float] = ..., relay: _Optional[_Union[Relay, _Mapping]] = ...) -> None: ...
+
+class Relay(_message.Message):
+    __slots__ = ("length", "priority", "generate", "embed", "max_context")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    GENERATE_FIELD_NUMBER: _ClassVar[int]
+    EMBED_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    priority: int
+    generate: GenerateRequest
+    embed: EmbedRequest
+    max_context: int
+    def __init__(self, length: _Optional[int] = ..., priority: _Optional[int] = ..., generate: _Optional[_Union[GenerateRequest, _Mapping]] = ..., embed: _Optional[_Union[EmbedRequest, _Mapping]] = ..., max_context: _Optional[int] = ...) -> None: ...
 
 class SessionResponse(_message.Message):
-    __slots__ = ("forward", "error_code", "error", "param", "code")
+    __slots__ = ("forward", "error_code", "error", "param", "code", "prompt_token_ids", "generate", "embed")
     FORWARD_FIELD_NUMBER: _ClassVar[int]
     ERROR_CODE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     PARAM_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    GENERATE_FIELD_NUMBER: _ClassVar[int]
+    EMBED_FIELD_NUMBER: _ClassVar[int]
     forward: ForwardResponse
     error_code: int
     error: str
     param: str
     code: str
-    def __init__(self, forward: _Optional[_Union[ForwardResponse, _Mapping]] = ..., error_code: _Optional[int] = ..., error: _Optional[str] = ..., param: _Optional[str] = ..., code: _Optional[str] = ...) -> None: ...
+    prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    generate: GenerateResponse
+    embed: EmbedResponse
+    def __init__(self, forward: _Optional[_Union[ForwardResponse, _Mapping]] = ..., error_code: _Optional[int] = ..., error: _Optional[str] = ..., param: _Optional[str] = ..., code: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., generate: _Optional[_Union[GenerateResponse, _Mapping]] = ..., embed: _Optional[_Union[EmbedResponse, _Mapping]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("identity",)
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    identity: bool
+    def __init__(self, identity: bool = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("state", "model", "version", "uptime_seconds", "runtime", "load", "workers", "replicas")
+    __slots__ = ("state", "model", "version", "uptime_seconds", "runtime", "load", "workers", "replicas", "instance", "identity")
     STATE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -359,6 +383,8 @@ class StatusResponse(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
     state: str
     model: str
     version: str
@@ -367,7 +393,22 @@ class StatusResponse(_message.Message):
     load: Load
     workers: _containers.RepeatedCompositeFieldContainer[Worker]
     replicas: _containers.RepeatedCompositeFieldContainer[Replica]
-    def __init__(self, state: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[int] = ..., runtime: _Optional[_Union[Runtime, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ...) -> None: ...
+    instance: str
+    identity: Identity
+    def __init__(self, state: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., uptime_seconds: _Optional[int] = ..., runtime: _Optional[_Union[Runtime, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., instance: _Optional[str] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ...) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("facts",)
+    class FactsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    FACTS_FIELD_NUMBER: _ClassVar[int]
+    facts: _containers.ScalarMap[str, str]
+    def __init__(self, facts: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Replica(_message.Message):
     __slots__ = ("number", "state", "mesh", "workers", "load", "meshes", "recoveries", "paused_seconds", "last_pause_seconds", "moved_requests", "rehearsed")
@@ -416,7 +457,7 @@ class Worker(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., devices: _Optional[int] = ..., first_layer: _Optional[int] = ..., layer_count: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., step_seconds: _Optional[float] = ..., runner_pid: _Optional[int] = ...) -> None: ...
 
 class Runtime(_message.Message):
-    __slots__ = ("mesh", "platform", "kernels", "quantize", "max_context", "max_running", "vocab_size", "stage_layers", "device_processes", "kv_dtype")
+    __slots__ = ("mesh", "platform", "kernels", "quantize", "max_context", "max_running", "vocab_size", "stage_layers", "device_processes", "kv_dtype", "first_layer", "stop_layer", "model_layers", "hidden_size", "short_length")
     MESH_FIELD_NUMBER: _ClassVar[int]
     PLATFORM_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
@@ -427,6 +468,11 @@ class Runtime(_message.Message):
     STAGE_LAYERS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_PROCESSES_FIELD_NUMBER: _ClassVar[int]
     KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    STOP_LAYER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SHORT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     mesh: str
     platform: str
     kernels: str
@@ -437,7 +483,12 @@ class Runtime(_message.Message):
     stage_layers: _containers.RepeatedScalarFieldContainer[int]
     device_processes: _containers.RepeatedScalarFieldContainer[int]
     kv_dtype: str
-    def __init__(self, mesh: _Optional[str] = ..., platform: _Optional[str] = ..., kernels: _Optional[str] = ..., quantize: _Optional[str] = ..., max_context: _Optional[int] = ..., max_running: _Optional[int] = ..., vocab_size: _Optional[int] = ..., stage_layers: _Optional[_Iterable[int]] = ..., device_processes: _Optional[_Iterable[int]] = ..., kv_dtype: _Optional[str] = ...) -> None: ...
+    first_layer: int
+    stop_layer: int
+    model_layers: int
+    hidden_size: int
+    short_length: int
+    def __init__(self, mesh: _Optional[str] = ..., platform: _Optional[str] = ..., kernels: _Optional[str] = ..., quantize: _Optional[str] = ..., max_context: _Optional[int] = ..., max_running: _Optional[int] = ..., vocab_size: _Optional[int] = ..., stage_layers: _Optional[_Iterable[int]] = ..., device_processes: _Optional[_Iterable[int]] = ..., kv_dtype: _Optional[str] = ..., first_layer: _Optional[int] = ..., stop_layer: _Optional[int] = ..., model_layers: _Optional[int] = ..., hidden_size: _Optional[int] = ..., short_length: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "kv_tokens", "kv_tokens_used", "kv_tokens_cached", "steps", "preemptions", "prompt_tokens", "cached_tokens", "generated_tokens")

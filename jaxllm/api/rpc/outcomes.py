@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
+from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc.options import MAX_REQUEST_BYTES
 from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable
 
 REQUEST_ID_KEY = "x-request-id"  # in a request's headers or metadata
+INSTANCE_KEY = "jaxllm-instance"  # in a request's metadata: the only run of a server that may take it
 PARAM_KEY, CODE_KEY = "jaxllm-param", "jaxllm-code"  # in the trailing metadata of a call that failed
 
 
@@ -79,6 +81,12 @@ def error_for(status: StatusCode, message: str, param: str | None, code: str | N
     if kind is JaxllmError:  # with no code it is not from jaxllm, and must not pass for the fault of one request
         code = code or status.name.lower()
     return kind(message, param=param or None, code=code)
+
+
+def check_session_reply(reply: pb.SessionResponse) -> None:
+    if reply.error_code:
+        status = next(status for status in StatusCode if status.value[0] == reply.error_code)
+        raise error_for(status, reply.error, reply.param, reply.code)
 
 
 def check_size(size: int, limit: int = MAX_REQUEST_BYTES) -> None:

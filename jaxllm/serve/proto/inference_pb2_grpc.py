@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class InferenceStub(object):
     """If the server has an API key, send it as the metadata "authorization: Bearer KEY".
+    With the metadata "jaxllm-instance", a call is UNAVAILABLE unless that is the server's StatusResponse.instance.
     A call that fails has the trailing metadata "jaxllm-code", the cause, and "jaxllm-param" if one field is at fault.
     """
 
@@ -90,6 +91,7 @@ class InferenceStub(object):
 
 class InferenceServicer(object):
     """If the server has an API key, send it as the metadata "authorization: Bearer KEY".
+    With the metadata "jaxllm-instance", a call is UNAVAILABLE unless that is the server's StatusResponse.instance.
     A call that fails has the trailing metadata "jaxllm-code", the cause, and "jaxllm-param" if one field is at fault.
     """
 
@@ -219,6 +221,7 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
     """If the server has an API key, send it as the metadata "authorization: Bearer KEY".
+    With the metadata "jaxllm-instance", a call is UNAVAILABLE unless that is the server's StatusResponse.instance.
     A call that fails has the trailing metadata "jaxllm-code", the cause, and "jaxllm-param" if one field is at fault.
     """
 

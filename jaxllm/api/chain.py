@@ -89,9 +89,8 @@ class Chain(Methods):
         return [(hop.peer.address, hop.layers) for hop in hops]
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._at_the_end(
-            "Detokenize", pb.DetokenizeRequest(token_ids=wire.pack_ids(token_ids, "token_ids"))
-        ).text
+        request = pb.DetokenizeRequest(token_ids=wire.pack_ids(token_ids, "token_ids"))
+        return self._at_the_end("Detokenize", request).text
 
     @_routed
     def score(self, prompt: Any) -> Any:

@@ -70,7 +70,7 @@ class Sessions:
         self._open += 1
         try:
             while (data := await _next(read, pinned)) is not None:
-                reply = pb.SessionResponse()
+                reply: Any = pb.SessionResponse()
                 try:
                     with new_call() as call:
                         request = await parse(call, data)

@@ -94,7 +94,7 @@ class Relay:
         self._legs = [_Leg(self._trip, leg.hop) for leg in self._legs]
 
     def _try(self, one: Pass, length: int) -> Any:
-        """None if a server evicted it. It must then give up its pages everywhere, as others may be waiting for those."""
+        """None if a server evicted it. It must then give up its pages everywhere, as others may wait for those."""
         x = one.x if self._legs[0].seen == self._length else np.concatenate([*self._inputs, one.x])
         outputs, index = [x], 0
         while index < len(self._legs):

@@ -162,7 +162,7 @@ def _bad_field(message, field, rng):
         yield "a huge one", alone(**{field.name: [2**31 - 1]}).SerializeToString()
     elif field.type in (field.TYPE_INT32, field.TYPE_INT64, field.TYPE_DOUBLE):
         for value in (math.nan, math.inf, -1e300) if field.type == field.TYPE_DOUBLE else (-(2**31), 2**31 - 1):
-            if not (alone is pb.Sampling and _in_range(field.name, value)):
+            if not ((alone is pb.Sampling or field.name == "priority") and _in_range(field.name, value)):
                 yield repr(value), alone(**{field.name: value}).SerializeToString()
 
 

@@ -103,7 +103,7 @@ class Intake:
     def for_chain(self, max_context: int) -> "Intake":
         """For requests whose earlier layers run on other servers. Unlike `replace`, it keeps the compiler."""
         twin = copy.copy(self)
-        vars(twin).update(layers=None, max_context=min(self.max_context, max_context), compiler=self.compiler)
+        vars(twin).update(layers=None, max_context=max_context, compiler=self.compiler)
         return twin
 
     @cached_property

@@ -17,7 +17,7 @@ from jaxllm.base.errors import JaxllmError, Overloaded
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage, join_chunks, merge_chunks
 from jaxllm.engine.request import Request
 from jaxllm.engine.router import Served
-from jaxllm.serve.resources import UPLOAD_SECONDS, Resources
+from jaxllm.serve.resources import LARGE_BYTES, UPLOAD_SECONDS, Resources
 
 T = TypeVar("T")
 
@@ -114,6 +114,8 @@ class Call:
     async def hold(self, size: int) -> None:
         """Wait until the server has memory for a request that was checked, and for its reply."""
         seconds, self._size = self._resources.queue_timeout, size
+        if size < LARGE_BYTES and not self._error:  # it never waits, and a timer would cost more than the rest
+            return await self._resources.hold(self, size)
         async with self._waiting(seconds, Overloaded(f"the request waited {seconds:g} s for memory; try again later")):
             await self._resources.hold(self, size)
 

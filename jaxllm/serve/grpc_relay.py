@@ -26,7 +26,7 @@ class Ending:
         count = intake.config.num_hidden_layers
         if intake.held.stop < count:
             raise intake.not_held(f"the last hop of a chain needs layer {count - 1}")
-        intake = intake.for_chain(integer(0)("max_context", relay.max_context) or intake.max_context)
+        intake = intake.for_chain(relay.max_context or intake.max_context)
         self._whole: Generation | Embedding
         if relay.HasField("generate"):
             (self._whole,), _ = weigh([read_generation(intake, relay.generate)])
@@ -57,11 +57,14 @@ async def open_relay(call: Call, relay: pb.Relay, pinned: Pinned) -> Ending | No
         raise InvalidArgument("relay belongs in a session's first request; open a new session", param="relay")
     if relay.HasField("generate") and relay.HasField("embed"):
         raise InvalidArgument("relay has generate and embed; give one of them", param="relay")
-    ending = None
+    ending, intake = None, call.engine.intake
+    integer(0, intake.max_context)("relay.max_context", relay.max_context)
+    if integer(0)("relay.length", relay.length):
+        intake.check_length(relay.length, "the sequence")
     if relay.HasField("generate") or relay.HasField("embed"):
         check_size(size := relay.ByteSize())
         call.received(size)
         chat = bool(relay.generate.messages or relay.embed.messages)
-        ending = await call.work(partial(Ending, call.engine.intake, relay), chat=chat)
+        ending = await call.work(partial(Ending, intake, relay), chat=chat)
     pinned.replayable, pinned.expected, pinned.priority = True, relay.length, relay.priority
     return ending

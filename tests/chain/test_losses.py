@@ -122,6 +122,19 @@ def test_it_waits_for_a_server_to_come_back_but_not_as_another_model(serve, join
         assert other._engine.load().steps == 0
 
 
+def test_a_spare_that_cannot_go_on_is_passed_over(serve, join, part, tiny_llama):
+    """One has too short a context, and is all there is at first."""
+    first, last, spare = serve("0:2"), serve("2:4"), serve("0:2")
+    with load(tiny_llama, "0:2", max_context=len(IDS)) as short:
+        servers = first, last, serve(short)
+        route = [first.address, last.address]
+        streams = [join(*own).stream(IDS, seed=1, route=route, **OPTIONS) for own in (servers, (*servers, spare))]
+        next(streams[0])
+        assert through(streams[1], first.stop) == through(part("0:4").stream(IDS, seed=1, **OPTIONS))
+        with pytest.raises(jaxllm.InvalidArgument, match="max_context is 20"):
+            next(streams[0])
+
+
 def test_the_timeout_and_closing(serve, join, monkeypatch):
     first, last = serve("0:2"), serve("2:4")
     chain, closed = join(first, last, timeout=0.3), join(first, last)

@@ -13,10 +13,14 @@ from jaxllm.engine.passes import Pass
 
 
 def pass_for(hop: Hop, whole: Pass, x: np.ndarray, grad: np.ndarray | None = None) -> Pass:
-    """A hop's part of a pass. It gets float32, so that it answers in float32 and nothing is rounded between hops."""
-    with np.errstate(over="ignore"):
-        x = x if x.dtype.kind in "iu" else x.astype(np.float32, copy=False)
+    """A hop's part of a pass."""
     return replace(whole, x=x, layers=None if whole.head else hop.layers, grad=grad)
+
+
+def own_copy(x: np.ndarray) -> np.ndarray:
+    """Hidden states become float32, which servers then answer in, so that nothing is rounded between hops."""
+    with np.errstate(over="ignore"):
+        return x.astype(np.int64 if x.dtype.kind in "iu" else np.float32)
 
 
 def joined(before: list[np.ndarray], outputs: list[np.ndarray], whole: Pass) -> list[np.ndarray]:
@@ -29,8 +33,8 @@ def run_pass(whole: Pass, trip: Trip) -> list[np.ndarray]:
     count = len(trip.all_layers)
     route = trip.route(range(count, count) if whole.head else whole.layers)
     if whole.grad is None:
-        return _forward(trip, route, whole, whole.x)
-    return [_backward(trip, route, whole, whole.x, whole.grad)]
+        return _forward(trip, route, whole, own_copy(whole.x))
+    return [_backward(trip, route, whole, own_copy(whole.x), whole.grad)]
 
 
 def call_any(trip: Trip, layers: range, method: str, request: Any) -> Any:

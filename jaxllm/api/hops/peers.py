@@ -98,7 +98,8 @@ class Peers:
 
     def lost(self, peer: Peer, error: JaxllmError) -> None:
         with self._changed:
-            if (member := self._members[peer.address]).peer is peer and not member.problem:
+            member = self._members[peer.address]
+            if member.peer and member.peer.instance == peer.instance and not member.problem:
                 member.problem, member.answered = error.copy(), -math.inf
 
     def close(self) -> None:

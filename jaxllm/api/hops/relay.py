@@ -112,7 +112,8 @@ class Relay:
             if self._ending and index == len(self._legs):
                 return replies[-1]
             pieces = [wire_arrays.unpack_arrays(reply.forward) for reply in replies]
-            outputs = joined(outputs, [*map(np.concatenate, zip(*pieces, strict=True))], one)
+            whole = pieces[0] if len(pieces) == 1 else [*map(np.concatenate, zip(*pieces, strict=True))]
+            outputs = joined(outputs, whole, one)
         return outputs
 
     def _send(self, leg: _Leg, one: Pass, x: np.ndarray, length: int) -> list[pb.SessionResponse]:
@@ -129,6 +130,7 @@ class Relay:
             request.MergeFrom(self._opening)
             request.relay.MergeFrom(self._ending if self._ending and leg is self._legs[-1] else pb.Relay())
             request.relay.length = length
+            request.relay.max_context = min(request.relay.max_context, leg.hop.peer.max_context)
         return leg.ask(request, self._trip.seconds_left if self._ending else None)
 
     def _replace(self, index: int, error: JaxllmError) -> None:

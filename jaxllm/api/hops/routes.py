@@ -25,6 +25,7 @@ class Peer:
     max_context: int  # of a session
     hop_seconds: float = 0.0  # for one token through no layers: the round trip, and what any step costs
     layer_seconds: float = 0.0
+    instance: str = ""
 
 
 class Hop(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxllm.api.hops.passes import run_pass
+from jaxllm.api.hops.passes import own_copy, run_pass
 from jaxllm.api.hops.relay import Relay
 from jaxllm.api.hops.trip import Trip
 from jaxllm.api.rpc import inference_pb2 as pb
@@ -33,7 +33,7 @@ class ChainSession:
         try:
             if self._trip.seconds_left is not None:
                 timer.start()
-            outputs = relay.run(replace(one, x=one.x.copy()))  # the caller may change its arrays before a replay
+            outputs = relay.run(replace(one, x=own_copy(one.x)))  # the caller may change its arrays before a replay
         finally:
             timer.cancel()
         self._relays[layers] = relay, shape

@@ -29,7 +29,7 @@ def measure(address: str, connection: Connection, status: pb.StatusResponse) -> 
     """Time one token through none of its layers, and through all of them."""
     runtime, layers = status.runtime, range(status.runtime.first_layer, status.runtime.stop_layer)
     context = min(runtime.max_context, status.load.kv_tokens or runtime.max_context)
-    peer = Peer(address, connection.only_to(status.instance), layers, runtime, context)
+    peer = Peer(address, connection.only_to(status.instance), layers, runtime, context, instance=status.instance)
     x = np.ones((1, runtime.hidden_size), np.float32) if layers.start else np.zeros(1, np.int32)
     none, every = (_seconds(peer.connection, Pass(x, own)) for own in (layers[:0], layers))
     return replace(peer, hop_seconds=none, layer_seconds=max(every - none, 0) / len(layers))

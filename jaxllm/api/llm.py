@@ -133,6 +133,7 @@ class LLM(Methods, LocalAdapters, Training):
 
         The very last token is never run, so a sequence may have one more than `max_context`.
         """
+        self._engine.intake.check_whole("scoring")
         kind, requests = Kind(0, self.config.num_hidden_layers), []
         for ids, count in endings:
             ids = self._engine.intake.token_ids(ids, "prompt")

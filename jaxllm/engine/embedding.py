@@ -31,6 +31,7 @@ class Embedding(Request):
         name: str = "prompt",
         adapter: str | None = None,
     ) -> None:
+        intake.check_whole("an embedding")
         super().__init__(Kind(0, intake.config.num_hidden_layers, Output.FINAL))
         self.adapter = intake.adapters.find(adapter)
         intake = intake.with_adapter(self.adapter)

@@ -1,5 +1,6 @@
 """Turns what a user asks for into a checked request."""
 
+import copy
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -82,6 +83,30 @@ class Intake:
     seeds: random.Random | None = None  # for requests without one, where several processes must draw alike
     default_pooling: Callable[[], str] = lambda: "mean"  # asked only for embeddings, as it may read a file
     adapters: Adapters = field(default_factory=Adapters)
+    layers: range | None = None  # that the engine holds; None is all
+    identity: Callable[[], dict[str, str]] = dict  # what tells the model from others. It reads files
+
+    @property
+    def held(self) -> range:
+        return self.layers or range(self.config.num_hidden_layers)
+
+    def check_whole(self, what: str) -> None:
+        if self.layers and len(self.layers) < self.config.num_hidden_layers:
+            raise self.not_held(f"{what} needs every layer")
+
+    def not_held(self, need: str, param: str | None = None) -> InvalidArgument:
+        return InvalidArgument(
+            f"{need}, but only layers {self.held.start}:{self.held.stop} of {self.config.num_hidden_layers} are loaded "
+            "here; use jaxllm.Chain with servers that hold the others",
+            param=param,
+            code="layers_not_held",
+        )
+
+    def for_chain(self, max_context: int) -> "Intake":
+        """For requests whose earlier layers run on other servers. Unlike `replace`, it keeps the compiler."""
+        twin = copy.copy(self)
+        vars(twin).update(layers=None, max_context=max_context, compiler=self.compiler)
+        return twin
 
     @cached_property
     def compiler(self) -> Compiler | None:
@@ -106,12 +131,14 @@ class Intake:
 
     def with_adapter(self, adapter: Adapter | None) -> "Intake":
         """With its tokenizer and chat template, if it has its own."""
-        if adapter and adapter.tokenizer:
-            adapter.intake = adapter.intake or replace(self, tokenizer=adapter.tokenizer)
-            return adapter.intake
-        return self
+        if not (adapter and adapter.tokenizer):
+            return self
+        twin = replace(self, tokenizer=adapter.tokenizer)
+        adapter.compiler = vars(twin)["compiler"] = adapter.compiler or twin.compiler
+        return twin
 
     def _generations(self, ask: Ask) -> Iterator[Generation]:
+        self.check_whole("generating or scoring")
         prompts, sampling, vocab_size = ask.prompts, ask.sampling, self.config.vocab_size
         self.token_ids(sampling.stop_token_ids, "stop_token_ids")
         self.token_ids(list(sampling.logit_bias or ()), "logit_bias")

@@ -26,6 +26,10 @@ class Pinned:
     last_used: float = field(default_factory=time.monotonic)
     error: JaxllmError | None = None  # why it can no longer be used
     adapters: dict[str, Adapter] = field(default_factory=dict)  # as they were when it first named them
+    expected: int = 0  # tokens that are known to come, perhaps over several requests
+    replayable: bool = False  # its caller can send all the input again, so it may be evicted
+    priority: int = 0
+    opened: float = field(default_factory=time.monotonic)
 
 
 class Request(abc.ABC):
@@ -39,6 +43,7 @@ class Request(abc.ABC):
     pinned: Pinned | None = None
     adapter: Adapter | None = None
     uses_pages = True
+    generated = 0  # tokens that its last result added to an answer that is not its own
 
     def __init__(self, kind: Kind, priority: int = 0) -> None:
         self.sink: Callable[[Any], None] = lambda result: None
@@ -62,7 +67,7 @@ class Request(abc.ABC):
 
     def choose_rope(self, short_length: int) -> None:
         """Before its first position is scheduled. The length of the whole sequence decides, not that of a piece."""
-        self.long = 0 < short_length < self.schedulable(False)
+        self.long = 0 < short_length < max(self.schedulable(False), self.pinned.expected if self.pinned else 0)
 
     @abc.abstractmethod
     def schedulable(self, runs_ahead: bool) -> int:

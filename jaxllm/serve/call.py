@@ -17,7 +17,7 @@ from jaxllm.base.errors import JaxllmError, Overloaded
 from jaxllm.engine.outputs import Chunk, Completion, Timing, Usage, join_chunks, merge_chunks
 from jaxllm.engine.request import Request
 from jaxllm.engine.router import Served
-from jaxllm.serve.resources import UPLOAD_SECONDS, Resources
+from jaxllm.serve.resources import LARGE_BYTES, UPLOAD_SECONDS, Resources
 
 T = TypeVar("T")
 
@@ -74,6 +74,7 @@ class Call:
         self.id = secrets.token_hex(12)
         self.finished: list[tuple[Usage, Timing]] = []  # for each generation that ran to its end
         self.endings: dict[int, tuple[str, Timing]] = {}  # of the same, by index, with the finish reason
+        self.routine = False  # one of a chain's many for an answer, which gets no line in the log if all goes well
         self._engine = engine
         self._waker = waker
         self._requests: Sequence[Request] = ()
@@ -113,11 +114,15 @@ class Call:
     async def hold(self, size: int) -> None:
         """Wait until the server has memory for a request that was checked, and for its reply."""
         seconds, self._size = self._resources.queue_timeout, size
+        if size < LARGE_BYTES and not self._error:  # it never waits, and a timer would cost more than the rest
+            return await self._resources.hold(self, size)
         async with self._waiting(seconds, Overloaded(f"the request waited {seconds:g} s for memory; try again later")):
             await self._resources.hold(self, size)
 
-    async def work(self, work: Callable[[], T], chat: bool = False, size: int | None = None) -> T:
+    async def work(self, work: Callable[[], T], chat: bool = False, size: int | None = None, small: bool = False) -> T:
         """Run on a thread whatever grows with the request, so that streams keep moving. It ends with the call."""
+        if small:
+            return work()
         lane = self._resources.lane(self._size if size is None else size, chat)
         async with self._waiting():
             return await lane.run(partial(run_until, self._ended, work))

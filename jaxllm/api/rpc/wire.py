@@ -44,7 +44,9 @@ def unpack_sampling(message: pb.Sampling) -> Sampling:
 
 
 def unpack_adapter(request: Any) -> str | None:
-    return request.adapter if request.HasField("adapter") else None
+    """The one that a request names, if it is of a kind that can."""
+    request = getattr(request, "sampling", request)
+    return request.adapter if hasattr(request, "adapter") and request.HasField("adapter") else None
 
 
 def pack_tools(tools: Tools | None) -> pb.Tools | None:

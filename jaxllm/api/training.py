@@ -1,12 +1,13 @@
 """The methods of LLM that train a model, and put new weights into it."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.api.lockstep import collective
+from jaxllm.base.declare import boolean
 from jaxllm.engine.engine import Engine
 
 if TYPE_CHECKING:
@@ -20,18 +21,37 @@ class Training(abc.ABC):
         """One for each replica."""
 
     @collective
-    def differentiable(self) -> tuple[Callable[[Any, Any], "jax.Array"], Any]:
-        """`apply` and `params`, where `apply(params, embeddings [batch, tokens, width])` gives float32 logits.
+    def differentiable(self, frozen: bool | None = None) -> tuple[Callable[..., "jax.Array"], Any]:
+        """`apply` and `params`, where `apply(params, x, adapter=None)` gives float32 logits [batch, tokens, vocab].
 
-        It is pure, and works under `jax.jit` and `jax.grad`. The weights are frozen: only embeddings get a gradient,
-        and asking for that of `params` is an error.
+        x is token ids [batch, tokens], or embeddings. `apply` is pure, and works under `jax.jit` and `jax.grad`.
+        `params` are float32 copies of the weights by their Hugging Face names, as `load_weights` takes them. If
+        `frozen`, they are the engine's own arrays, and have no gradient. That is the default only where the weights
+        are quantized, or too large to train.
         """
-        from jaxllm.runner.gradient import differentiable
+        from jaxllm.runner.apply import PureModel
 
-        engine = self._engines[0]
-        runner: Any = engine.runner
-        network, params = engine.between_steps(lambda: (runner.network, runner.params)).result()
-        return differentiable(network, params, engine.intake.max_context), dict(params)
+        frozen, engine = None if frozen is None else boolean("frozen", frozen), self._engines[0]
+
+        def current() -> tuple[Any, dict[str, Any]]:
+            runner: Any = engine.runner
+            runner.yield_to_xla()
+            return runner.network, dict(runner.params)
+
+        network, held = engine.between_steps(current).result()
+        model = PureModel(network, held, engine.intake.max_context, frozen)
+        return model.apply, model.params(held)
+
+    @collective
+    def new_adapter(self, rank: int = 8, targets: Sequence[str] | None = None, seed: int = 0) -> dict[str, "jax.Array"]:
+        """The arrays of a LoRA adapter that changes nothing yet, by peft's names: each A is random, and each B zero.
+
+        `targets` are the ends of linear layers' names, such as "q_proj". The default is attention's and the MLP's.
+        """
+        from jaxllm.weights.fresh import fresh_adapter
+
+        runner: Any = self._engines[0].runner
+        return fresh_adapter(runner.network.model, runner.network.mesh, rank, targets, seed)
 
     @collective
     def load_weights(self, tensors: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Linear and attention in forms that JAX can differentiate: no KV cache, and no second copy of the weights."""
+"""Linear and attention in forms that JAX can differentiate, with no KV cache."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.kernels.groups import Product, by_group
-from jaxllm.kernels.interface import Kernels, Matrix, Scoring
+from jaxllm.kernels.groups import TILE, Product, by_group, inputs_of, sort_choices
+from jaxllm.kernels.interface import Kernels, LowRank, Matrix, Scoring
 from jaxllm.kernels.xla import XlaKernels, capped
 
 ROW_BLOCK = 2048  # rows of a matrix that are unpacked at once
@@ -21,7 +21,6 @@ class DifferentiableKernels:
         self._kernels = kernels
         twin = XlaKernels("cpu")  # whose own work on rows is the same on every platform
         self.normalize, self.swiglu, self.route, self.mix = twin.normalize, twin.swiglu, twin.route, twin.mix
-        self.low_rank = twin.low_rank
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
@@ -59,6 +58,10 @@ class DifferentiableKernels:
         grouped.defvjp(lambda x, *frozen: (grouped(x, *frozen), frozen), backward)
         return grouped(x, weight, chosen)
 
+    def low_rank(self, y: jax.Array, x: jax.Array, stack: LowRank, layer: jax.Array, chosen: jax.Array) -> jax.Array:
+        """`stack` has the running layer alone."""
+        return XlaKernels("cpu").low_rank(y, x, stack, jnp.int32(0), chosen)
+
     def _transposed(self, grad: jax.Array, weight: Matrix, layer: jax.Array) -> jax.Array:
         """grad @ the layer's matrix."""
         rows = weight.layout.rows
@@ -72,6 +75,51 @@ class DifferentiableKernels:
 
         zeros = jnp.zeros((len(grad), weight.layout.columns), jnp.float32)
         return add(0, zeros) if blocks == 1 else lax.fori_loop(0, blocks, add, zeros)
+
+
+class PlainKernels(DifferentiableKernels):
+    """For matrices that are plain float32 [slots, rows, columns], and get a gradient too."""
+
+    def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
+        return _einsum("tc,rc->tr", x, weight.parts[0][layer])
+
+    def take(self, weight: Matrix, layer: jax.Array, ids: jax.Array) -> jax.Array:
+        return weight.parts[0][layer, ids]
+
+    def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
+        def products(spec: str, x: jax.Array, stack: jax.Array, chosen: jax.Array, width: int) -> jax.Array:
+            return by_group(x, chosen, most, width, lambda index: lambda rows: _einsum(spec, rows, stack[index]))
+
+        @jax.custom_vjp
+        def grouped(*operands: Any) -> jax.Array:
+            return products("tc,rc->tr", *operands, weight.layout.rows)
+
+        def backward(operands: tuple, grad: jax.Array) -> tuple:
+            (x, stack, chosen), grad = operands, grad.astype(operands[0].dtype)
+            found = products("tr,rc->tc", grad, stack, chosen, weight.layout.columns)
+            found = found.sum(axis=1) if x.ndim == 2 else found
+            return found.astype(x.dtype), _outer_by_group(grad, x, chosen, len(stack)), None
+
+        grouped.defvjp(lambda *operands: (grouped(*operands), operands), backward)
+        return grouped(x, weight.parts[0], chosen)
+
+
+def _outer_by_group(grad: jax.Array, x: jax.Array, chosen: jax.Array, count: int) -> jax.Array:
+    """The gradient of the `count` matrices of a grouped product. Each costs only the tokens that chose it."""
+    groups, k, size = sort_choices(chosen, count), chosen.shape[1], min(len(chosen), TILE)
+    blank = jnp.zeros((grad.shape[-1], x.shape[-1]), jnp.float32)
+
+    def group(index: jax.Array, totals: jax.Array) -> jax.Array:
+        start, stop = groups.starts[index], groups.starts[index + 1]
+
+        def tile(turn: jax.Array, total: jax.Array) -> jax.Array:
+            places = start + turn * size + jnp.arange(size)
+            own = (jnp.where((places < stop)[:, None], inputs_of(a, groups.order[places], k), 0) for a in (grad, x))
+            return total + _einsum("tr,tc->rc", *own)
+
+        return totals.at[groups.matrices[index]].set(lax.fori_loop(0, -((start - stop) // size), tile, blank))
+
+    return lax.fori_loop(0, (jnp.diff(groups.starts) > 0).sum(), group, jnp.broadcast_to(blank, (count, *blank.shape)))
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, length: int, scoring: Scoring) -> jax.Array:

@@ -38,7 +38,7 @@ def expected(folder):
 
 
 def logits_and_gradient(llm, x):
-    apply, params = llm.differentiable()
+    apply, params = llm.differentiable(frozen=True)
 
     def loss(x, params):
         logits = apply(params, x)
@@ -102,15 +102,15 @@ def test_apply_without_jit_and_its_checks(llm):
     np.testing.assert_allclose(apply(params, x), llm.logits(np.array(IDS)), atol=1e-3)
     grad = jax.grad(lambda x: (apply(params, x) * WEIGHTS).sum())(jnp.array(x, jnp.bfloat16))
     assert grad.dtype == jnp.bfloat16 and jnp.isfinite(grad).all() and grad.any()
-    for wrong, message in [(x[0], r"\[batch, tokens, 72\]"), (np.array(IDS), "embed"), (np.ones((1, 257, 72)), "256")]:
+    for wrong, message in [(x[0], r"\[batch, tokens, 72\]"), (x[..., 0], "token ids"), (np.ones((1, 257, 72)), "256")]:
         with pytest.raises(jaxllm.InvalidArgument, match=message):
             apply(params, wrong)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
-def test_the_gradient_of_params_is_an_error_and_not_zeros(tiny_llama, wrap):
+def test_the_gradient_of_frozen_params_is_an_error_and_not_zeros(tiny_llama, wrap):
     with jaxllm.LLM(tiny_llama, dtype="float32", kernels="xla", kv_cache_tokens=64) as llm:
-        apply, params = llm.differentiable()
+        apply, params = llm.differentiable(frozen=True)
         with pytest.raises(jaxllm.InvalidArgument, match="params are frozen"):
             wrap(jax.grad(lambda params: apply(params, jnp.ones((1, 3, 72))).sum()))(params)
 

@@ -1,0 +1,136 @@
+"""Weights under their Hugging Face names, and the way between those and the mesh's stacks, which JAX can differentiate.
+
+A stack has padding, and may hold a value several times: a KV head that devices share, or a tied embedding on two stages.
+A named tensor holds each value once, so its gradient is the sum over the copies.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxllm.base.mesh_shape import AXES, STAGE, TENSOR
+from jaxllm.mesh.plan import ShardPlan
+from jaxllm.mesh.rules import partition_spec
+from jaxllm.models.declarations import Declaration
+from jaxllm.models.decoder import Decoder
+from jaxllm.weights.declared import DeclaredTensor, declared_tensors
+from jaxllm.weights.slicing import _cuts, slot_count, slots_of
+
+Named = dict[str, jax.Array]
+
+
+class Arrangement:
+    """Of one parameter. Its tensors are fused and stacked whole, and then each axis is picked from.
+
+    A named matrix is spread over the devices along an axis that the rules leave whole, so the picking is local.
+    """
+
+    def __init__(
+        self, declaration: Declaration, declared: Mapping[str, DeclaredTensor], plan: ShardPlan, mesh: Mesh
+    ) -> None:
+        stages = [[tuple(t.name for t in s) for s in slots_of(declaration, plan, n)] for n in range(plan.shape.stages)]
+        fused = list(dict.fromkeys(names for stage in stages for names in stage))
+        self._fused = [[declared[name] for name in names] for names in fused]
+        self._experts = plan.splits["experts"].size if declaration.experts else 1
+        self._sources = [
+            _slot_sources(declaration, plan, [[fused.index(names) for names in stage] for stage in stages]),
+            row_sources(declaration, plan),
+            *([axis_sources(declaration.columns, plan)] if declaration.columns else []),
+        ]
+        self._held = NamedSharding(mesh, partition_spec(*declaration.axes, rules=plan.rules))
+        spread: list[Any] = [None] * len(self._sources)
+        if declaration.columns:
+            axis = 1 if plan.rules.get(declaration.columns) else 2
+            size = math.gcd(*(t.shape[1] if axis == 2 else t.shape[0] // self._experts for t in self._fused[0]))
+            fits = (axes for axes in (AXES, (TENSOR,), (STAGE,)) if size % math.prod(map(mesh.shape.get, axes)) == 0)
+            spread[axis] = next(fits, None)
+        self._spread = NamedSharding(mesh, PartitionSpec(*spread))
+
+        def shape(tensor: DeclaredTensor) -> Any:
+            spec = PartitionSpec(*[None] * bool(tensor.experts), *spread[1:][:: -1 if tensor.transposed else 1])
+            return jax.ShapeDtypeStruct(tensor.saved_shape, np.float32, sharding=NamedSharding(mesh, spec))
+
+        self.shapes = {tensor.saved_name: shape(tensor) for tensors in self._fused for tensor in tensors}
+
+    def to_stack(self, named: Named) -> jax.Array:
+        def by_expert(tensor: DeclaredTensor) -> jax.Array:
+            array = jnp.asarray(named[tensor.saved_name], jnp.float32)
+            array = jax.lax.with_sharding_constraint(array, self.shapes[tensor.saved_name].sharding)  # its gradient too
+            array = array if tensor.experts else array[None]
+            return array.swapaxes(1, 2) if tensor.transposed else array
+
+        stack = jnp.concatenate([jnp.concatenate(list(map(by_expert, tensors)), axis=1) for tensors in self._fused])
+        for axis, sources in enumerate(self._sources):
+            stack = pick(jnp, stack, sources, axis)
+        return _moved(stack, self._spread, self._held)
+
+    def to_named(self, stack: jax.Array) -> Named:
+        stack, named = _moved(stack, self._held, self._spread), {}
+        for axis, sources in enumerate(self._sources):
+            found, places = np.unique(sources, return_index=True)
+            stack = pick(jnp, stack, places[found >= 0], axis)
+        for tensors, slots in zip(self._fused, jnp.split(stack, len(self._fused)), strict=True):
+            edges = np.cumsum([tensor.shape[0] // self._experts for tensor in tensors])
+            for tensor, array in zip(tensors, jnp.split(slots, edges[:-1], axis=1), strict=True):
+                array = array.swapaxes(1, 2) if tensor.transposed else array
+                named[tensor.saved_name] = array if tensor.experts else array[0]
+        return named
+
+
+def arrangements(model: Decoder, plan: ShardPlan, mesh: Mesh) -> dict[str, Arrangement]:
+    """By each parameter's path."""
+    declared = declared_tensors(model)
+    return {path: Arrangement(each, declared, plan, mesh) for path, each in model.declarations().items()}
+
+
+def axis_sources(axis: str, plan: ShardPlan) -> np.ndarray:
+    """For each device's part of an axis in turn, which of the whole axis's entries it has. Padding is -1."""
+    split = plan.splits[axis]
+    return np.array([[*split.ranges[d], *[-1] * split.width][: split.width] for d in _devices(axis, plan)]).ravel()
+
+
+def row_sources(declaration: Declaration, plan: ShardPlan) -> np.ndarray:
+    """The same for a slot's rows, which are counted through the fused tensors."""
+    tensors, firsts, total = declaration.tensors[: 1 if declaration.place == "ends" else None], {}, 0
+    for tensor in tensors:
+        firsts[tensor.name], total = total, total + sum(plan.splits[axis].size for axis in tensor.axes)
+    devices = _devices(declaration.rows[0], plan)
+    sources = np.full((len(devices), sum(plan.splits[axis].width for axis in declaration.rows)), -1)
+    for device in devices:
+        for cut in _cuts(list(tensors), plan, device, None):
+            for row, picked in cut.moves:
+                rows = firsts[cut.part.name] + np.array(cut.part.rows)[picked]
+                sources[device, row : row + len(rows)] = rows
+    return sources.ravel()
+
+
+def pick(xp: Any, array: Any, sources: np.ndarray, axis: int) -> Any:
+    """The entries `sources` along an axis, with zeros for -1. `xp` is NumPy or jax.numpy."""
+    if np.array_equal(sources, range(array.shape[axis])):
+        return array
+    padding = np.expand_dims(sources < 0, tuple(range(1, array.ndim - axis)))
+    return xp.where(padding, 0, xp.take(array, np.maximum(sources, 0), axis=axis, mode="clip"))
+
+
+def _slot_sources(declaration: Declaration, plan: ShardPlan, stages: list[list[int]]) -> np.ndarray:
+    """`stages` numbers what each stage holds. Such a one fills a slot, or a slot for each expert."""
+    count, experts, held = slot_count(declaration, plan), 1, np.zeros((1, 1), int)
+    if declaration.experts:
+        split = plan.splits["experts"]
+        experts, held = split.size, axis_sources("experts", plan).reshape(-1, split.width)
+    slots = [[n * experts + e if e >= 0 else -1 for n in stage for e in own] for stage in stages for own in held]
+    return np.array([own + [-1] * (count - len(own)) for own in slots]).ravel()
+
+
+def _devices(axis: str, plan: ShardPlan) -> range:
+    """Those of a stage that hold different parts of an axis."""
+    return range(plan.shape.tensor if plan.rules.get(axis) else 1)
+
+
+def _moved(array: jax.Array, source: NamedSharding, target: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(array, source), target)

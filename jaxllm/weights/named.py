@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxllm.base.mesh_shape import AXES, STAGE, TENSOR
+from jaxllm.base.mesh_shape import STAGE, TENSOR
 from jaxllm.mesh.plan import ShardPlan
-from jaxllm.mesh.rules import partition_spec
+from jaxllm.mesh.rules import mesh_axes
 from jaxllm.models.declarations import Declaration
 from jaxllm.models.decoder import Decoder
 from jaxllm.weights.declared import DeclaredTensor, declared_tensors
@@ -42,17 +43,22 @@ class Arrangement:
             row_sources(declaration, plan),
             *([axis_sources(declaration.columns, plan)] if declaration.columns else []),
         ]
-        self._held = NamedSharding(mesh, partition_spec(*declaration.axes, rules=plan.rules))
-        spread: list[Any] = [None] * len(self._sources)
+        # Axes are counted in [stages, slots, rows, columns]. The mesh axes that are `_moving` divide the `_whole` one
+        # in a named tensor, and the `_held` one in a stack.
+        self._mesh, self._whole = mesh, 2 if plan.rules.get(declaration.columns or "") else 3
+        held = [(), *(mesh_axes(axis, plan.rules) for axis in declaration.axes)]
+        self._held = {STAGE: 0} | {TENSOR: index for index, axes in enumerate(held) if TENSOR in axes}
+        self._moving: list[str] = []
         if declaration.columns:
-            axis = 1 if plan.rules.get(declaration.columns) else 2
-            size = math.gcd(*(t.shape[1] if axis == 2 else t.shape[0] // self._experts for t in self._fused[0]))
-            fits = (axes for axes in (AXES, (TENSOR,), (STAGE,)) if size % math.prod(map(mesh.shape.get, axes)) == 0)
-            spread[axis] = next(fits, None)
-        self._spread = NamedSharding(mesh, PartitionSpec(*spread))
+            size = math.gcd(*(t.shape[1] if self._whole == 3 else t.shape[0] // self._experts for t in self._fused[0]))
+            for name in self._held:
+                if (devices := mesh.shape[name]) > 1 and size % devices == 0:
+                    self._moving.append(name)
+                    size //= devices
+        spread = [tuple(self._moving) or None if axis == self._whole else None for axis in range(2, len(held))]
 
         def shape(tensor: DeclaredTensor) -> Any:
-            spec = PartitionSpec(*[None] * bool(tensor.experts), *spread[1:][:: -1 if tensor.transposed else 1])
+            spec = PartitionSpec(*[None] * bool(tensor.experts), *spread[:: -1 if tensor.transposed else 1])
             return jax.ShapeDtypeStruct(tensor.saved_shape, np.float32, sharding=NamedSharding(mesh, spec))
 
         self.shapes = {tensor.saved_name: shape(tensor) for tensors in self._fused for tensor in tensors}
@@ -60,17 +66,17 @@ class Arrangement:
     def to_stack(self, named: Named) -> jax.Array:
         def by_expert(tensor: DeclaredTensor) -> jax.Array:
             array = jnp.asarray(named[tensor.saved_name], jnp.float32)
-            array = jax.lax.with_sharding_constraint(array, self.shapes[tensor.saved_name].sharding)  # its gradient too
+            array = lax.with_sharding_constraint(array, self.shapes[tensor.saved_name].sharding)  # its gradient too
             array = array if tensor.experts else array[None]
             return array.swapaxes(1, 2) if tensor.transposed else array
 
         stack = jnp.concatenate([jnp.concatenate(list(map(by_expert, tensors)), axis=1) for tensors in self._fused])
         for axis, sources in enumerate(self._sources):
             stack = pick(jnp, stack, sources, axis)
-        return _moved(stack, self._spread, self._held)
+        return self._exchange(stack, to_held=True)
 
     def to_named(self, stack: jax.Array) -> Named:
-        stack, named = _moved(stack, self._held, self._spread), {}
+        stack, named = self._exchange(stack, to_held=False), {}
         for axis, sources in enumerate(self._sources):
             found, places = np.unique(sources, return_index=True)
             stack = pick(jnp, stack, places[found >= 0], axis)
@@ -80,6 +86,25 @@ class Arrangement:
                 array = array.swapaxes(1, 2) if tensor.transposed else array
                 named[tensor.saved_name] = array if tensor.experts else array[0]
         return named
+
+    def _exchange(self, stack: jax.Array, to_held: bool) -> jax.Array:
+        """Between the named tensors' sharding and the engine's. Left to itself, XLA would gather the whole stack."""
+
+        def spec(moved: list[str]) -> PartitionSpec:
+            places = self._held | dict.fromkeys(moved, self._whole)
+            return PartitionSpec(*(tuple(n for n in places if places[n] == axis) or None for axis in range(4)))
+
+        def exchange(part: jax.Array) -> jax.Array:
+            for name in self._moving[:: -1 if to_held else 1]:
+                split, joined = (self._held[name], self._whole)[:: 1 if to_held else -1]
+                part = lax.all_to_all(part, name, split, joined, tiled=True)
+            return part
+
+        if not self._moving:
+            return stack
+        source, target = (spec(self._moving), spec([]))[:: 1 if to_held else -1]
+        mapped = jax.shard_map(exchange, mesh=self._mesh, in_specs=source, out_specs=target, check_vma=False)
+        return mapped(stack.reshape(self._mesh.shape[STAGE], -1, *stack.shape[1:])).reshape(stack.shape)
 
 
 def arrangements(model: Decoder, plan: ShardPlan, mesh: Mesh) -> dict[str, Arrangement]:
@@ -130,7 +155,3 @@ def _slot_sources(declaration: Declaration, plan: ShardPlan, stages: list[list[i
 def _devices(axis: str, plan: ShardPlan) -> range:
     """Those of a stage that hold different parts of an axis."""
     return range(plan.shape.tensor if plan.rules.get(axis) else 1)
-
-
-def _moved(array: jax.Array, source: NamedSharding, target: NamedSharding) -> jax.Array:
-    return jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(array, source), target)

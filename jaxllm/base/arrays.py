@@ -11,6 +11,7 @@ from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.lists import as_array
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
+FLOAT16_LIMIT = 65520  # which rounds to infinity
 
 
 def named_dtype(name: str) -> np.dtype:
@@ -44,7 +45,7 @@ def to_host(x: Any, name: str) -> np.ndarray:
 
 def narrowed(result: np.ndarray, dtype: Any) -> np.ndarray:
     """A result in the dtype of its input, which must be able to hold it."""
-    if np.dtype(dtype) == np.float16 and (peak := float(np.abs(result).max())) >= 65520:  # which rounds to infinity
+    if np.dtype(dtype) == np.float16 and (peak := float(np.abs(result).max())) >= FLOAT16_LIMIT:
         raise InvalidArgument(f"the result reaches {peak:g}, which float16 cannot hold; pass float32 or bfloat16")
     return result.astype(dtype, copy=False)
 

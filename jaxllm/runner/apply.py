@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -52,7 +53,7 @@ class PureModel:
         """What `apply` takes, from what the engine holds."""
         if self._why_frozen:
             return held
-        network, specs = self._network, self._specs(held)
+        network = self._network
 
         def unpack(weight: Matrix | jax.Array) -> jax.Array:
             if not isinstance(weight, Matrix):
@@ -60,14 +61,19 @@ class PureModel:
             rows, slots = jnp.arange(weight.layout.rows), jnp.arange(len(weight.parts[0]))
             return lax.map(lambda slot: network.kernels.take(weight, slot, rows), slots)
 
-        def named(held: Params) -> Named:
-            stacks = self._mapped(lambda held: {p: unpack(w) for p, w in held.items()}, (specs_of_held,), specs)(held)
-            return {n: a for path, each in self._arrangements.items() for n, a in each.to_named(stacks[path]).items()}
+        unpacked = self._mapped(
+            lambda held: {p: unpack(w) for p, w in held.items()}, (specs_of(held),), self._specs(held)
+        )
 
-        specs_of_held, shardings = specs_of(held), {name: shape.sharding for name, shape in self._shapes.items()}
-        options = network.links.differentiable().compiler_options
+        @partial(jax.jit, compiler_options=network.links.differentiable().compiler_options)
+        def to_whole(held: Params) -> dict[str, jax.Array]:
+            return {path: self._arrangements[path].to_whole(stack) for path, stack in unpacked(held).items()}
+
         with jax.set_mesh(network.mesh), own_settings():
-            return jax.block_until_ready(jax.jit(named, out_shardings=shardings, compiler_options=options)(held))
+            whole, named = jax.block_until_ready(to_whole(held)), Named()
+            for path, arrangement in self._arrangements.items():
+                named |= jax.block_until_ready(arrangement.to_named(whole.pop(path)))
+        return named
 
     def apply(self, params: Any, embeddings: Any, adapter: Mapping[str, Any] | None = None) -> jax.Array:
         """Token ids [batch, tokens], or embeddings [batch, tokens, width] -> float32 logits [batch, tokens, vocab]."""

@@ -6,19 +6,21 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxllm.base.adapter_options import MAX_ADAPTER_RANK
 from jaxllm.base.declare import integer, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.models.decoder import Decoder
 from jaxllm.weights.lowrank import adaptable, adaptable_shapes
-
-MAX_RANK = 512
 
 
 def fresh_adapter(
     model: Decoder, mesh: Mesh, rank: int, targets: Sequence[str] | None, seed: int
 ) -> dict[str, jax.Array]:
     """Whole on each device. A is uniform within one over the root of its columns, as peft has it."""
-    rank, random = integer(1, MAX_RANK)("rank", rank), np.random.default_rng(integer(0, 2**63 - 1)("seed", seed))
+    rank, random = (
+        integer(1, MAX_ADAPTER_RANK)("rank", rank),
+        np.random.default_rng(integer(0, 2**63 - 1)("seed", seed)),
+    )
     shapes, factors = adaptable_shapes(model), {}
     for name in _targeted(model, list(shapes), targets):
         (rows, columns), module = shapes[name], _module(model, name)

@@ -6,6 +6,7 @@ A named tensor holds each value once, so its gradient is the sum over the copies
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,10 +56,10 @@ class Arrangement:
                 if (devices := mesh.shape[name]) > 1 and size % devices == 0:
                     self._moving.append(name)
                     size //= devices
-        spread = [tuple(self._moving) or None if axis == self._whole else None for axis in range(2, len(held))]
+        self._spread = [tuple(self._moving) or None if axis == self._whole else None for axis in range(2, len(held))]
 
         def shape(tensor: DeclaredTensor) -> Any:
-            spec = PartitionSpec(*[None] * bool(tensor.experts), *spread[:: -1 if tensor.transposed else 1])
+            spec = PartitionSpec(*[None] * bool(tensor.experts), *self._spread[:: -1 if tensor.transposed else 1])
             return jax.ShapeDtypeStruct(tensor.saved_shape, np.float32, sharding=NamedSharding(mesh, spec))
 
         self.shapes = {tensor.saved_name: shape(tensor) for tensors in self._fused for tensor in tensors}
@@ -75,17 +76,30 @@ class Arrangement:
             stack = pick(jnp, stack, sources, axis)
         return self._exchange(stack, to_held=True)
 
-    def to_named(self, stack: jax.Array) -> Named:
-        stack, named = self._exchange(stack, to_held=False), {}
+    def to_whole(self, stack: jax.Array) -> jax.Array:
+        """Each value once, sharded as the named tensors are."""
+        stack = self._exchange(stack, to_held=False)
         for axis, sources in enumerate(self._sources):
             found, places = np.unique(sources, return_index=True)
             stack = pick(jnp, stack, places[found >= 0], axis)
-        for tensors, slots in zip(self._fused, jnp.split(stack, len(self._fused)), strict=True):
-            edges = np.cumsum([tensor.shape[0] // self._experts for tensor in tensors])
-            for tensor, array in zip(tensors, jnp.split(slots, edges[:-1], axis=1), strict=True):
-                array = array.swapaxes(1, 2) if tensor.transposed else array
-                named[tensor.saved_name] = array if tensor.experts else array[0]
-        return named
+        return lax.with_sharding_constraint(stack, NamedSharding(self._mesh, PartitionSpec(None, *self._spread)))
+
+    def to_named(self, whole: jax.Array) -> Named:
+        """With one small program for all layers. One that had each tensor as a result would take long to compile."""
+        alike = self._fused[0]
+        edges = np.cumsum([tensor.shape[0] // self._experts for tensor in alike])[:-1]
+
+        @partial(jax.jit, out_shardings=[self.shapes[tensor.saved_name].sharding for tensor in alike])
+        def cut(whole: jax.Array, index: jax.Array) -> list[jax.Array]:
+            parts = jnp.split(lax.dynamic_slice_in_dim(whole, index * self._experts, self._experts), edges, axis=1)
+            parts = [part.swapaxes(1, 2) if t.transposed else part for t, part in zip(alike, parts, strict=True)]
+            return [part if tensor.experts else part[0] for tensor, part in zip(alike, parts, strict=True)]
+
+        return {
+            tensor.saved_name: array
+            for index, tensors in enumerate(self._fused)
+            for tensor, array in zip(tensors, cut(whole, index), strict=True)
+        }
 
     def _exchange(self, stack: jax.Array, to_held: bool) -> jax.Array:
         """Between the named tensors' sharding and the engine's. Left to itself, XLA would gather the whole stack."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.base.arrays import to_host
+from jaxllm.base.arrays import FLOAT16_LIMIT, to_host
 from jaxllm.base.declare import refuse
 from jaxllm.base.errors import InvalidArgument
-from jaxllm.kernels.formats import Format
+from jaxllm.kernels.formats import FLOAT16, Format
 from jaxllm.weights.declared import declared_tensors
 from jaxllm.weights.load import Loader
 from jaxllm.weights.params import Params
@@ -28,8 +28,8 @@ class _Pieces:
 class _ReplacedTensors(Tensors):
     """Keeps this process's slices of the arrays, since a later update may rebuild the same stack."""
 
-    def __init__(self, base: Tensors, arrays: dict[str, Any]) -> None:
-        self.model, self.declared, self._arrays = base.model, base.declared, dict(arrays)
+    def __init__(self, base: Tensors, arrays: dict[str, Any], formats: Mapping[str, Format]) -> None:
+        self.model, self.declared, self._arrays, self._formats = base.model, base.declared, dict(arrays), formats
         self._base: Tensors = base._base if isinstance(base, _ReplacedTensors) else base
         self._kept: dict[Slice, np.ndarray] = dict(base._kept) if isinstance(base, _ReplacedTensors) else {}
 
@@ -48,10 +48,15 @@ class _ReplacedTensors(Tensors):
                 raise InvalidArgument(
                     f"{tensor.saved_name} must hold finite floats, found {found}; no weight was changed"
                 )
-            values = tensor.flattened(values)
+            if (format := self._formats[name]) == FLOAT16 and (peak := float(np.abs(values).max())) >= FLOAT16_LIMIT:
+                raise InvalidArgument(
+                    f"{tensor.saved_name} reaches {peak:g}, which this model's float16 cannot hold; "
+                    "load it with dtype='float32'. No weight was changed"
+                )
+            values, dtype = tensor.flattened(values), np.dtype(np.float32) if values.itemsize > 4 else values.dtype
             for part in (part for part in slices if part.name == name):
                 index = tuple(slice(r.start, r.stop) for r in (part.rows, part.columns) if r is not None)
-                self._kept[part] = values[index].astype(np.float32 if values.itemsize > 4 else values.dtype)
+                self._kept[part] = values[index].astype(dtype if format.quantized else format.dtype)
         if rest := [part for part in slices if part not in self._kept]:
             self._base.fetch(rest)
 
@@ -62,13 +67,17 @@ class _ReplacedTensors(Tensors):
 def replace_weights(loader: Loader, params: Params, given: Mapping[str, Any]) -> tuple[Loader, Params]:
     """Params of the same shapes, formats and shardings, and the loader to give to the next call."""
     arrays, model = _match(loader.tensors, given), loader.tensors.model
-    loader = replace(loader, tensors=_ReplacedTensors(loader.tensors, arrays))
     layers = range(model.config.num_hidden_layers)
-    changed = [
-        path
-        for path, declaration in model.declarations().items()
-        if any(tensor.name.format(layer) in arrays for tensor in declaration.tensors for layer in layers)
-    ]
+    held = {  # the parameter that each tensor is in, and its format there
+        tensor.name.format(layer): (path, stack.format)
+        for path, stacks in loader.formats.items()
+        for stack in stacks
+        for tensor in stack.declaration.tensors
+        for layer in stack.declaration.among(layers)
+    }
+    arrays = {name: array for name, array in arrays.items() if name in held}
+    loader = replace(loader, tensors=_ReplacedTensors(loader.tensors, arrays, {name: held[name][1] for name in arrays}))
+    changed = {held[name][0] for name in arrays}
     return loader, params | loader.load(changed)
 
 

@@ -1,5 +1,7 @@
 """LLM.load_weights, against loading the same tensors from files."""
 
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -61,3 +63,17 @@ def test_partial_updates_add_up_and_a_bad_one_changes_nothing(tmp_path, tiny_lla
                     llm.load_weights(bad)
             llm.load_weights({name: array})
         np.testing.assert_array_equal(llm.logits(IDS), fresh.logits(IDS))
+
+
+def test_repeated_updates_keep_one_copy_in_the_models_own_type(tmp_path):
+    folder = tiny.write_model(tmp_path, tiny.LLAMA, dtype="float16", tokenizer=False)
+    tensors = {name: array.astype(np.float32) for name, array in tensors_of(folder).items()}
+    with jaxllm.LLM(folder, kv_cache_tokens=96) as llm:
+        tracemalloc.start()
+        for _ in range(8):
+            llm.load_weights(tensors)
+        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+        tracemalloc.stop()
+        assert sum(trace.size for trace in arrays.traces) < 0.6 * sum(array.nbytes for array in tensors.values())
+        with pytest.raises(jaxllm.InvalidArgument, match="float16 cannot hold"):
+            llm.load_weights({UP: tensors[UP] * 1e6})

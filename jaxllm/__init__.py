@@ -9,9 +9,12 @@ from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, Unavail
 from jaxllm.base.version import VERSION
 from jaxllm.engine.outputs import Chunk, Completion, Score, Timing, Usage
 from jaxllm.engine.sampling import Sampling
+from jaxllm.models import public as layers
+from jaxllm.models.registry import register
 from jaxllm.text.tools import ToolCall
 
 if TYPE_CHECKING:
+    from jaxllm.api.chain import Chain
     from jaxllm.api.client import Client
     from jaxllm.api.llm import LLM
     from jaxllm.api.oneshot import generate, unload
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "LLM",
+    "Chain",
     "Chunk",
     "Client",
     "Completion",
@@ -32,13 +36,14 @@ __all__ = [
     "Unavailable",
     "Usage",
     "generate",
+    "register",
     "unload",
 ]
 
-_LAZY = {"LLM": "llm", "generate": "oneshot", "unload": "oneshot", "Client": "client"}
+_LAZY = {"LLM": "llm", "generate": "oneshot", "unload": "oneshot", "Client": "client", "Chain": "chain"}
 
-# `jaxllm.errors` and `jaxllm.options` are public names of these two.
-sys.modules.update({"jaxllm.errors": errors, "jaxllm.options": options})
+# The public names of these modules.
+sys.modules.update({"jaxllm.errors": errors, "jaxllm.layers": layers, "jaxllm.options": options})
 
 
 def __getattr__(name: str) -> Any:

@@ -53,7 +53,17 @@ def command(positional: str | None, **values: Any) -> int:
         policy = ElasticPolicy(options, LeaderOptions(**token_from_environment() | leading), serving)
         return serve(policy.start, options.model, server, cluster=policy.status)
     if cluster := find_cluster(ClusterOptions(**fixed)):
+        if options.replica_count > 1:
+            raise InvalidArgument(
+                f"--replicas is {options.replicas}, but the processes of a fixed mesh serve one; "
+                "for replicas on several hosts, use --cluster-port and workers"
+            )
         _serve_on_fixed_mesh(cluster, options, server, serving)
+    if options.replica_count > 1:
+        from jaxllm.cluster.local import LocalReplicas
+
+        replicas = LocalReplicas(options, serving)
+        return serve(replicas.start, options.model, server, cluster=replicas.status)
     return serve(partial(start_engine, options, serving), options.model, server)
 
 

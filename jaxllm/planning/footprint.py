@@ -12,9 +12,11 @@ from jaxllm.kernels.kv_formats import entry_bytes, kv_format
 from jaxllm.kernels.native.packing import packed_shape
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.declarations import Declaration
 from jaxllm.models.registry import build_model
 from jaxllm.weights.declared import declared_tensors
 from jaxllm.weights.formats import Formats, Stack, plan_formats
+from jaxllm.weights.lowrank import adaptable, factor_format, stack_bytes
 from jaxllm.weights.slicing import column_split, slot_count, slot_layout
 
 
@@ -46,6 +48,7 @@ class Footprint:
     def __init__(self, config: ModelConfig, options: Options, plan: ShardPlan, cpu: bool) -> None:
         self.config, self.options, self.plan, self.cpu = config, options, plan, cpu
         stacks = [stack for stacks in expected_formats(config, options).values() for stack in stacks]
+        self._whole = build_model(config).declarations().values()
         self._declared = {stack: stack.declaration for stack in stacks}
         self._in_layers = {stack: each for stack, each in self._declared.items() if each.place == "layers"}
 
@@ -53,8 +56,10 @@ class Footprint:
         """What a stage holds of its layers. An empty slot takes memory on an accelerator, but not on a CPU."""
         if rank is None:
             filled_by = stage if self.cpu else None
-            return sum(self._slot(s) * slot_count(each, self.plan, filled_by) for s, each in self._in_layers.items())
-        return sum(
+            sizes = [*((each, self._slot(s)) for s, each in self._in_layers.items()), *self._adapters().items()]
+            return sum(size * slot_count(each, self.plan, filled_by) for each, size in sizes)
+        adapters = sum(size * len(each.among(self.plan.layers[stage])) for each, size in self._adapters().items())
+        return adapters + sum(
             self._slot(stack, rank)
             * len(each.among(self.plan.layers[stage]))
             * (len(self.plan.splits["experts"].ranges[rank]) if each.experts else 1)
@@ -66,9 +71,10 @@ class Footprint:
         kinds: Counter[tuple[int, ...] | None] = Counter()
         for stack, each in self._in_layers.items():
             kinds[each.layers] += self._slot(stack) * (self.plan.splits["experts"].width if each.experts else 1)
+        for each, size in self._adapters().items():
+            kinds[each.layers] += size
         return max(
-            sum(size for layers, size in kinds.items() if layers is None or layer in layers)
-            for layer in range(self.config.num_hidden_layers)
+            sum(size for layers, size in kinds.items() if layers is None or layer in layers) for layer in self.plan.held
         )
 
     def read(self, stage: int, experts: float) -> int:
@@ -115,7 +121,7 @@ class Footprint:
     def kv(self) -> int:
         """For one token in one layer."""
         format, dim = kv_format(self.options.kv_dtype, self.options.dtype == "float32", self.cpu), self.config.head_dim
-        return self.plan.splits["kv_heads"].width // dim * entry_bytes(format, dim)
+        return self.plan.cached.width // dim * entry_bytes(format, dim)
 
     def wire(self, width: int) -> int:
         """One token's activations, as they travel."""
@@ -124,30 +130,57 @@ class Footprint:
         own = "float32" if self.cpu or self.options.dtype == "float32" else "bfloat16"
         return FORMATS[self.options.sync_dtype or own].nbytes(width)
 
+    def sums(self, stage: int) -> list[int]:
+        """The width of each sum over a stage's devices. The default rules make two a layer, and one to embed."""
+        rules, (first, last), widths = self.plan.rules, self.plan.ends_of(stage), []
+        for each in self._whole:
+            width = sum(self.plan.splits[axis].size for axis in each.rows)
+            if each.place in ("first", "ends") and each.columns and rules.get(each.rows[0]):  # a table of embeddings
+                widths += [self.plan.splits[each.columns].size] * first
+            elif rules.get(each.columns or "") or (each.experts and each.role == "down" and rules["experts"]):
+                counts = {"layers": len(each.among(self.plan.layers[stage])), "first": first}
+                widths += [width] * counts.get(each.place, last)
+        return widths
+
+    def exchanges(self, stage: int) -> int:
+        """Among a stage's devices, in a step."""
+        return len(self.sums(stage)) + bool(self.plan.ends_of(stage)[1] and self.logits())
+
     def within_stage(self, stage: int) -> int:
-        """Sent for one token, and as much is received: two sums a layer, the embedding and the logits."""
-        shape, config = self.plan.shape, self.config
+        """Sent for one token, and as much is received: the sums and the logits."""
+        shape = self.plan.shape
         others = shape.tensor - 1
         ring = 2 * others / shape.tensor  # an all-reduce; small sums on CPUs and int8 ones are gathered instead
-        sums = 2 * len(self.plan.layers[stage]) * self.wire(config.hidden_size)
-        sums += self.wire(config.embedding_size) * (stage == 0)
+        sums, (_, last) = sum(map(self.wire, self.sums(stage))), self.plan.ends_of(stage)
         copies = others if self.cpu or self.options.sync_dtype == "int8" else ring
-        return round(sums * copies) + self.logits() * (stage == shape.stages - 1)
+        return round(sums * copies) + self.logits() * last
 
     def logits(self) -> int:
         """Sent for one row of logits."""
+        if not self.plan.rules["vocab"]:
+            return 0
         width = self.plan.splits["vocab"].width
         return (self.wire(width) if self.options.sync_dtype else 4 * width) * (self.plan.shape.tensor - 1)
 
     def _in_a_step(self, stage: int, experts: float, size: Callable[[Stack], int]) -> float:
         """Of the parameters outside the layers only the head counts: tables are read a row at a time."""
-        last = stage == self.plan.shape.stages - 1
+        _, last = self.plan.ends_of(stage)
         return sum(
             size(stack) * len(each.among(self.plan.layers[stage])) * (experts if each.experts else 1)
             if each.place == "layers"
             else size(stack) * (last and each.place != "first")
             for stack, each in self._declared.items()
         )
+
+    def _adapters(self) -> dict[Declaration, int]:
+        """The slots of all adapters, for one layer of each parameter that they may change."""
+        if not (slots := self.options.max_adapters):
+            return {}
+        dtype = factor_format(self._declared, self.options.dtype == "float32").dtype
+        return {
+            each: stack_bytes(each, self.plan, slots, self.options.max_adapter_rank or 0, dtype)
+            for each in adaptable(build_model(self.config))
+        }
 
     def _slot(self, stack: Stack, rank: int | None = None) -> int:
         declared, format = stack.declaration, stack.format

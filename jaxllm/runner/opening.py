@@ -54,7 +54,7 @@ def open_model(options: Options, source: Source | None = None, draft_source: Sou
         )
     config = with_stored_formats(read_config(source.file), source)
     if options.adapter and config.stored_formats:  # it may widen what it changes, and the planner must know
-        adapted = AdaptedTensors(options.adapter, SavedTensors(config, source))
+        adapted = AdaptedTensors(options.adapter, SavedTensors(config, source, options.layers))
         config = replace(config, stored_formats=adapted.stored_formats(dict(config.stored_formats)))
     warn_of_generation_defaults(source.file)
     draft = _open_draft(options, options.draft_model, draft_source) if options.draft_model else None
@@ -92,7 +92,7 @@ def about_the_draft() -> Iterator[None]:
 
 def open_tensors(opened: OpenedModel) -> Tensors:
     """With the adapter, if there is one. Only the list of tensors is read."""
-    tensors = SavedTensors(opened.config, opened.source)
+    tensors = SavedTensors(opened.config, opened.source, opened.options.layers)
     return AdaptedTensors(opened.options.adapter, tensors) if opened.options.adapter else tensors
 
 

@@ -24,8 +24,9 @@ def reward(text):
 
 with jaxllm.LLM(MODEL) as llm:
     apply, params = llm.differentiable(frozen=True)
-    adapter, optimizer = llm.new_adapter(rank=8), optax.adam(2e-3)
-    state = optimizer.init(adapter)
+    adapter, optimizer = llm.new_adapter(rank=8, targets=["v_proj", "down_proj"]), optax.adam(4e-3)
+    with jax.set_mesh(llm.mesh):  # where train() leaves it, so that it compiles once
+        state = optimizer.init(adapter)
     prompts = [llm.tokenize(prompt) for prompt in PROMPTS]
 
     def loss(adapter, params, ids, weights):
@@ -39,11 +40,10 @@ with jaxllm.LLM(MODEL) as llm:
 
     for step in range(STEPS):
         llm.add_adapter("policy", adapter)
-        groups = llm.generate(
-            prompts, n=SAMPLES, adapter="policy", max_tokens=TOKENS, seed=step * SAMPLES, progress=False
-        )
+        seed = step * len(prompts) * SAMPLES  # each answer takes the next one
+        groups = llm.generate(prompts, n=SAMPLES, adapter="policy", max_tokens=TOKENS, seed=seed, progress=False)
         rewards = np.array([[reward(answer.text) for answer in group] for group in groups])
-        print(f"step {step:2}: reward {rewards.mean():.3f}  {PROMPTS[0]}{groups[0][0].text!r}", flush=True)
+        print(f"step {step:2}: reward {rewards.mean():.3f}  {PROMPTS[0] + groups[0][0].text!r}", flush=True)
 
         # Each answer's tokens are weighted by how much better it was than the others to its prompt.
         advantages = (rewards - rewards.mean(axis=1, keepdims=True)) / (rewards.std(axis=1, keepdims=True) + 1e-6)

@@ -39,6 +39,10 @@ class PureModel:
     """Its `params` are float32 tensors by name or, if frozen, the engine's own. Every process makes one."""
 
     def __init__(self, network: Network, params: Params, max_context: int, frozen: bool | None) -> None:
+        if len(held := network.plan.held) < network.plan.depth:
+            raise InvalidArgument(
+                f"differentiable() needs the whole model, but layers is {held.start}:{held.stop}; use backward()"
+            )
         why_frozen = _why_frozen(network, params, frozen)
         self._network, self._max_context, self._why_frozen = replace(network, loader=None), max_context, why_frozen
         self._frozen_specs = specs_of(params) if why_frozen else {}

@@ -115,6 +115,7 @@ class Sweep:
 
     def _block(self, index: jax.Array, x: jax.Array, values: Floats) -> jax.Array:
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
+            k, v = shard.own_heads(k), shard.own_heads(v)
             if (rotation := self.settings.rotation(index)) is not None:
                 q, k = rotate(q, rotation), rotate(k, rotation)
             return attention(q, k, v, self.length, self.settings.scoring(index, sinks)).reshape(len(q), -1)

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxllm.base.mesh_shape import STAGE, TENSOR
 from jaxllm.mesh.plan import ShardPlan
-from jaxllm.mesh.rules import mesh_axes
+from jaxllm.mesh.rules import Axis, mesh_axes
 from jaxllm.models.declarations import Declaration
 from jaxllm.models.decoder import Decoder
 from jaxllm.weights.declared import DeclaredTensor, declared_tensors
@@ -138,7 +138,7 @@ def row_sources(declaration: Declaration, plan: ShardPlan) -> np.ndarray:
     tensors, firsts, total = declaration.tensors[: 1 if declaration.place == "ends" else None], {}, 0
     for tensor in tensors:
         firsts[tensor.name], total = total, total + sum(plan.splits[axis].size for axis in tensor.axes)
-    devices = _devices(declaration.rows[0], plan)
+    devices = _devices(declaration.rows, plan)
     sources = np.full((len(devices), sum(plan.splits[axis].width for axis in declaration.rows)), -1)
     for device in devices:
         for cut in _cuts(list(tensors), plan, device, None):
@@ -166,6 +166,6 @@ def _slot_sources(declaration: Declaration, plan: ShardPlan, stages: list[list[i
     return np.array([own + [-1] * (count - len(own)) for own in slots]).ravel()
 
 
-def _devices(axis: str, plan: ShardPlan) -> range:
+def _devices(axis: Axis, plan: ShardPlan) -> range:
     """Those of a stage that hold different parts of an axis."""
-    return range(plan.shape.tensor if plan.rules.get(axis) else 1)
+    return range(plan.shape.tensor if mesh_axes(axis, plan.rules) else 1)

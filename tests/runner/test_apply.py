@@ -77,6 +77,10 @@ def assert_close(ours, theirs, tolerance=1e-3):
         slow("granitemoe", "1x2", {"experts": None, "expert_mlp": None}, "float32", "native"),
         slow("gpt_oss", "2x4", WHOLE, "float32", "native"),
         slow("gpt_oss", "1x2", SLICED, "bfloat16", "native"),
+        slow("gpt_oss", "2x2", {"heads": None}, "float32", "native"),
+        slow("olmo2", "1x3", {"kv_heads": None, "vocab": None}, "float32", "native"),
+        slow("gpt2", "2x2", {"kv_heads": None, "mlp": None, "positions": "tensor"}, "float32", "native"),
+        slow("tied", "1x2", dict.fromkeys(("heads", "mlp", "vocab", "layers")), "float32", "xla"),
     ],
     ids=str,
 )
@@ -226,3 +230,16 @@ def test_bad_arguments(llm):
     ]:
         with pytest.raises(jaxllm.InvalidArgument, match=message):
             apply(*arguments)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("rules", [slow({"heads": None}), slow({"kv_heads": None, "mlp": None})], ids=str)
+def test_an_adapter_follows_partition_rules(tiny_llama, rules):
+    with jaxllm.LLM(tiny_llama, mesh="1x3", partition_rules=rules, dtype="float32", **SMALL) as llm:
+        (apply, params), adapter = llm.differentiable(True), moved(llm.new_adapter(3))
+        ours, _ = jax.jit(jax.grad(loss_of(apply), argnums=1, has_aux=True))(params, adapter)
+        llm.add_adapter("own", adapter)
+        served = llm.generate(IDS[0], adapter="own", max_tokens=1, temperature=0, logprobs=0)
+    logits, theirs = with_peft(tiny_llama, adapter)
+    np.testing.assert_allclose(served.logprobs, jax.nn.log_softmax(logits[0, -1]).max(), atol=1e-3)
+    assert_close(ours, theirs)

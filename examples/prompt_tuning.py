@@ -26,7 +26,7 @@ with jaxllm.LLM(MODEL) as llm:
         is_answer[row, len(question) : len(question + answer)] = True
     embeddings = llm.embed(ids[:, :-1])
 
-    apply, params = llm.differentiable()
+    apply, params = llm.differentiable(frozen=True)
     optimizer = optax.adam(0.02)
 
     def loss_of(soft, params):

@@ -91,8 +91,8 @@ class PlainKernels(DifferentiableKernels):
             return by_group(x, chosen, most, width, lambda index: lambda rows: _einsum(spec, rows, stack[index]))
 
         @jax.custom_vjp
-        def grouped(*operands: Any) -> jax.Array:
-            return products("tc,rc->tr", *operands, weight.layout.rows)
+        def grouped(x: jax.Array, stack: jax.Array, chosen: jax.Array) -> jax.Array:
+            return products("tc,rc->tr", x, stack, chosen, weight.layout.rows)
 
         def backward(operands: tuple, grad: jax.Array) -> tuple:
             (x, stack, chosen), grad = operands, grad.astype(operands[0].dtype)

@@ -1,7 +1,7 @@
 """Weights under their Hugging Face names, and the way between those and the mesh's stacks, which JAX can differentiate.
 
-A stack has padding, and may hold a value several times: a KV head that devices share, or a tied embedding on two stages.
-A named tensor holds each value once, so its gradient is the sum over the copies.
+A stack has padding, and may hold a value several times: a KV head that devices share, or a tied embedding on two
+stages. A named tensor holds each value once, so its gradient is the sum over the copies.
 """
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxllm.base.mesh_shape import STAGE, TENSOR
+from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.mesh.plan import ShardPlan
 from jaxllm.mesh.rules import Axis, mesh_axes
 from jaxllm.models.declarations import Declaration
@@ -48,11 +48,11 @@ class Arrangement:
         # in a named tensor, and the `_held` one in a stack.
         self._mesh, self._whole = mesh, 2 if plan.rules.get(declaration.columns or "") else 3
         held = [(), *(mesh_axes(axis, plan.rules) for axis in declaration.axes)]
-        self._held = {STAGE: 0} | {TENSOR: index for index, axes in enumerate(held) if TENSOR in axes}
+        self._held = {name: index for index, axes in enumerate(held) for name in axes} | {STAGE: 0}
         self._moving: list[str] = []
         if declaration.columns:
             size = math.gcd(*(t.shape[1] if self._whole == 3 else t.shape[0] // self._experts for t in self._fused[0]))
-            for name in self._held:
+            for name in filter(self._held.__contains__, AXES):
                 if (devices := mesh.shape[name]) > 1 and size % devices == 0:
                     self._moving.append(name)
                     size //= devices
@@ -106,7 +106,7 @@ class Arrangement:
 
         def spec(moved: list[str]) -> PartitionSpec:
             places = self._held | dict.fromkeys(moved, self._whole)
-            return PartitionSpec(*(tuple(n for n in places if places[n] == axis) or None for axis in range(4)))
+            return PartitionSpec(*(tuple(n for n in AXES if places.get(n) == axis) or None for axis in range(4)))
 
         def exchange(part: jax.Array) -> jax.Array:
             for name in self._moving[:: -1 if to_held else 1]:

@@ -57,7 +57,8 @@ def assert_close(ours, theirs, tolerance=1e-3):
     ("family", "mesh", "rules", "stored", "kernels"),
     [
         ("tied", "2x4", None, "bfloat16", "native"),
-        ("qwen3_moe", "2x2", WHOLE, "float32", "native"),
+        ("mixtral", "1x2", WHOLE, "float32", "native"),
+        slow("qwen3_moe", "2x2", WHOLE, "float32", "native"),
         slow("llama", "1x1", None, "float32", "native"),
         slow("llama", "3x3", None, "float16", "native"),
         slow("llama", "1x5", None, "bfloat16", "xla"),
@@ -101,7 +102,7 @@ def test_the_gradient_of_params(tmp_path, monkeypatch, family, mesh, rules, stor
 
 @pytest.mark.parametrize(("stored", "mesh"), [("bfloat16", "1x1"), slow("float16", "2x2"), slow("float32", "1x3")])
 def test_a_training_loop_compiles_once_and_generates_what_apply_gives(tmp_path, caplog, stored, mesh):
-    folder, optimizer = tiny.write_model(tmp_path, TIED, dtype=stored, tokenizer=False), optax.sgd(0.02)
+    folder, optimizer = tiny.write_model(tmp_path, TIED, dtype=stored, tokenizer=False), optax.adam(0.003)
     with jaxllm.LLM(folder, mesh=mesh, kv_dtype="float32", **SMALL) as llm:
         apply, params = llm.differentiable()
 
@@ -115,7 +116,8 @@ def test_a_training_loop_compiles_once_and_generates_what_apply_gives(tmp_path, 
             updates, state = optimizer.update(grads, state)
             return optax.apply_updates(params, updates), state, value
 
-        state, losses, scored, held = optimizer.init(params), [], [], []
+        with jax.set_mesh(llm.mesh):
+            state, losses, scored, held = optimizer.init(params), [], [], []
         for step in range(5):
             with jax.log_compiles(step > 0):
                 scored.append(-np.mean([score.logprobs for score in llm.score(IDS.tolist())]))
@@ -155,7 +157,8 @@ def moved(adapter):
 @pytest.mark.parametrize(
     ("family", "mesh", "targets", "frozen"),
     [
-        ("llama", "2x4", None, True),
+        ("llama", "1x4", None, True),
+        slow("llama", "2x4", None, True),
         slow("llama", "1x1", ["q_proj", "layers.2.mlp.down_proj"], False),
         slow("bloom", "3x2", None, True),
         slow("gpt2", "1x4", None, False),
@@ -211,7 +214,7 @@ def test_a_model_too_large_to_train_is_frozen_and_not_copied(llm, monkeypatch):
     monkeypatch.setattr(applying, "free_memory", lambda mesh: 1000)
     apply, params = llm.differentiable()
     assert all(a is b for a, b in zip(*map(jax.tree.leaves, (params, llm._runner.params)), strict=True))
-    with pytest.raises(jaxllm.InvalidArgument, match="1.00 kB is free"):
+    with pytest.raises(jaxllm.InvalidArgument, match=r"1\.00 kB is free"):
         jax.grad(loss_of(apply), has_aux=True, allow_int=True)(params)
 
 

@@ -197,10 +197,10 @@ class DeviceRunner:
             self._compiling[tokens].result()  # this process may be behind the one that said it was ready
         shape = jax.ShapeDtypeStruct((tokens, self.network.width), np.float32)
         x, grad = np.split(step.hidden, [self.network.model.config.width_at(step.first_layer)], axis=1)
-        layers = np.array([step.first_layer, step.stop_layer], np.int32)
+        numbers = np.array([step.first_layer, step.stop_layer, len(x), step.adapters.sum()], np.int32)
         program = self._program(tokens)
         self.yield_to_xla()
-        result = program(self.params, _padded(x, shape), _padded(grad, shape), layers, np.int32(len(x)))
+        result = program(self.params, self._adapters, _padded(x, shape), _padded(grad, shape), numbers)
         return result.block_until_ready() if self.network.links.name == "native" else result
 
     def _advance(self, ticks: int) -> None:
@@ -249,7 +249,7 @@ class DeviceRunner:
         if isinstance(bucket, Head):
             return trace_head(self.network, self.params, bucket.output)
         if isinstance(bucket, int):
-            return trace_backward(self.network, self.params, bucket)
+            return trace_backward(self.network, self.params, abstract_adapters(self.network, self.limits), bucket)
         self._blank_inputs[bucket] = _host_zeros(abstract_inputs(self.network, self.limits, bucket).apart)
         return trace_step(self.network, self.params, self.limits, bucket)
 

@@ -17,6 +17,7 @@ from jaxllm.runner.dense import attention
 from jaxllm.runner.network import Network
 from jaxllm.runner.program import trace
 from jaxllm.runner.trainable import Floats, Weights
+from jaxllm.weights.lowrank import Stacks
 from jaxllm.weights.params import Params
 
 Shares = tuple[jax.Array, Floats]  # of the gradients of some activations, and of the weights that are wanted
@@ -128,18 +129,19 @@ class Sweep:
         return model.head(y, shard)
 
 
-def trace_backward(network: Network, params: Params, tokens: int) -> jax.stages.Traced:
-    """(params, x, the gradient of the output, [first layer, stop], live tokens) -> the gradient of x.
+def trace_backward(network: Network, params: Params, adapters: Stacks, tokens: int) -> jax.stages.Traced:
+    """(params, adapters, x, the gradient of the output, [first layer, stop, live tokens, adapter]) -> that of x.
 
-    x and both gradients are [tokens, width].
+    x and both gradients are [tokens, width]. The adapter is its slot, counted from 1, or 0 for none.
     """
 
-    def backward(params: Params, x: jax.Array, grad: jax.Array, layers: jax.Array, live: jax.Array) -> jax.Array:
-        sweep = Sweep(Weights(network, params, {}), x, tokens, live, layers)
+    def backward(params: Params, adapters: Stacks, x: jax.Array, grad: jax.Array, numbers: jax.Array) -> jax.Array:
+        first, stop, live, slot = numbers
+        own = jax.tree.map(lambda stack: jnp.where(slot > 0, stack[:, slot - 1, None], 0), adapters)
+        sweep = Sweep(Weights(network, params, own), x, tokens, live, (first, stop))
         y, inputs = sweep.forward()
         result: Any = sweep.backward(inputs, sweep.share(grad[:, : y.shape[1]]).astype(y.dtype))[0]
-        return jnp.where(layers[0] < layers[1], result, grad)
+        return jnp.where(first < stop, result, grad)
 
     x = network.everywhere(jnp.float32, tokens, network.width)
-    layers, live = network.everywhere(jnp.int32, 2), network.everywhere(jnp.int32)
-    return trace(network, backward, (params, x, x, layers, live), PartitionSpec())
+    return trace(network, backward, (params, adapters, x, x, network.everywhere(jnp.int32, 4)), PartitionSpec())

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -19,8 +18,9 @@ from jaxllm.models.declarations import Declaration
 from jaxllm.models.decoder import Decoder
 from jaxllm.weights.declared import declared_tensors
 from jaxllm.weights.formats import Stack
+from jaxllm.weights.named import axis_sources, pick, row_sources
 from jaxllm.weights.params import on_mesh
-from jaxllm.weights.slicing import _cuts, slot_count
+from jaxllm.weights.slicing import slot_count
 
 # By the name of the tensor that they change: A [rank, columns] and B [rows, rank]. The change is B @ A.
 Factors = Mapping[str, tuple[Any, Any]]
@@ -96,7 +96,7 @@ def abstract_stacks(model: Decoder, plan: ShardPlan, mesh: Mesh, adapters: int, 
 
         widths, columns = _widths(declaration, plan), declaration.columns or ""
         down = array(dtype, len(widths), _stepped(rank), plan.splits[columns].width, last=columns)
-        up = array(dtype, _stepped(rank), sum(widths), last=declaration.rows[0])
+        up = array(dtype, _stepped(rank), sum(widths), last=declaration.rows)
         return LowRank(down, up, array(np.int32, len(widths)), widths)
 
     return {declaration.name: stack(declaration) for declaration in _held(model, plan)}
@@ -116,8 +116,8 @@ def arrange(model: Decoder, plan: ShardPlan, factors: Factors, rank: int, xp: An
             downs.append(xp.stack([_padded(xp, a, rank) for a, _ in pairs]))
             ups.append(xp.stack([_padded(xp, b.T, rank) for _, b in pairs]))
             ranks.append([len(a) for a, _ in pairs])
-        down = _take(xp, xp.stack(downs, axis=1), _column_sources(columns, plan))
-        up = _take(xp, xp.concatenate(ups, axis=2), _row_sources(declaration, plan))
+        down = pick(xp, xp.stack(downs, axis=1), axis_sources(columns, plan), 3)
+        up = pick(xp, xp.concatenate(ups, axis=2), row_sources(declaration, plan), 2)
         return LowRank(down[:, None], up[:, None], np.array(ranks, np.int32).T[:, None], _widths(declaration, plan))  # type: ignore[arg-type]
 
     return {declaration.name: stack(declaration) for declaration in _held(model, plan)}
@@ -135,38 +135,6 @@ def _widths(declaration: Declaration, plan: ShardPlan) -> tuple[int, ...]:
     return tuple(sum(plan.splits[axis].width for axis in tensor.axes) for tensor in declaration.tensors)
 
 
-def _devices(axis: str, plan: ShardPlan) -> range:
-    """Those of a stage that hold different parts of an axis."""
-    return range(plan.shape.tensor if plan.rules.get(axis) else 1)
-
-
-def _column_sources(axis: str, plan: ShardPlan) -> np.ndarray:
-    """For each device's columns in turn, which of the tensor's they are. Padding is -1."""
-    split = plan.splits[axis]
-    return np.array([[*split.ranges[d], *[-1] * split.width][: split.width] for d in _devices(axis, plan)]).ravel()
-
-
-def _row_sources(declaration: Declaration, plan: ShardPlan) -> np.ndarray:
-    """The same for rows, which are counted through the fused tensors."""
-    firsts, total = {}, 0
-    for tensor in declaration.tensors:
-        firsts[tensor.name], total = total, total + sum(plan.splits[axis].size for axis in tensor.axes)
-    devices = _devices(declaration.rows[0], plan)
-    sources = np.full((len(devices), sum(_widths(declaration, plan))), -1)
-    for device in devices:
-        for cut in _cuts(list(declaration.tensors), plan, device, None):
-            for row, picked in cut.moves:
-                rows = firsts[cut.part.name] + np.array(cut.part.rows)[picked]
-                sources[device, row : row + len(rows)] = rows
-    return sources.ravel()
-
-
 def _padded(xp: Any, factor: Any, rank: int) -> Any:
     factor = xp.asarray(factor, np.float32)
     return factor if len(factor) == rank else xp.pad(factor, ((0, rank - len(factor)), (0, 0)))
-
-
-def _take(xp: Any, array: Any, sources: np.ndarray) -> jax.Array:
-    if np.array_equal(sources, range(array.shape[-1])):
-        return array
-    return xp.where(sources < 0, 0, xp.take(array, np.maximum(sources, 0), axis=-1))

@@ -85,7 +85,8 @@ class Sessions:
                             pinned.idle_timeout = session_seconds("idle_timeout", request.idle_timeout)
                         if request.HasField("forward"):
                             reply = await _continue(call, await admit(call, request.forward), pinned, timeout, ending)
-                        if reply.ByteSize() >= LARGE_BYTES:  # it counts as held until the caller has taken it
+                        # A large reply counts as held until the caller has taken it. A chain's waits for no records.
+                        if (call.routine and not call.finished) or reply.ByteSize() >= LARGE_BYTES:
                             yield reply
                             data = request = reply = None  # type: ignore[assignment]
                             continue

@@ -22,12 +22,11 @@ from jaxllm.serve import grpc_passes
 from jaxllm.serve.call import Call, forget_frames
 from jaxllm.serve.grpc_methods import Inference
 from jaxllm.serve.options import ServerOptions
-from jaxllm.serve.proto_limits import MAX_FIELDS, check_request
+from jaxllm.serve.proto_limits import check_request
 from jaxllm.serve.resources import SMALL_ARRAY_BYTES, STALL_SECONDS, Door
 from jaxllm.serve.service import Service
 
 _SMALL_MESSAGE_BYTES = 2**11  # quicker to parse than to hand to a thread
-_FEW_FIELDS = 32  # likewise, if the rest is a small array
 _GRPC_OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port without a word
     "grpc.server_handshake_timeout_ms": 5000,  # a connection that says nothing must not keep its place
@@ -96,10 +95,10 @@ async def _send(reply: Any, context: grpc.aio.ServicerContext) -> None:
 
 
 async def _parse(method: MethodDescriptor, call: Call, data: bytes | None) -> Any:
-    def parse(fields: int = MAX_FIELDS) -> Any:
+    def parse() -> Any:
         with suppress(DecodeError):
             if data is not None:
-                check_request(data, method.input_type, fields)
+                check_request(data, method.input_type)
                 return getattr(pb, method.input_type.name).FromString(data)
         raise InvalidArgument(f"the request is not a valid {method.input_type.full_name}")
 
@@ -107,9 +106,12 @@ async def _parse(method: MethodDescriptor, call: Call, data: bytes | None) -> An
     if method.name not in CARRY_ARRAYS:
         check_size(size)
         call.received(size)
-    elif size < SMALL_ARRAY_BYTES:
-        with suppress(InvalidArgument):
-            return parse(_FEW_FIELDS)
+    elif 0 < size < SMALL_ARRAY_BYTES:  # too small to pass a limit, so only unknown fields need the slow check
+        with suppress(DecodeError):
+            request = getattr(pb, method.input_type.name).FromString(data)
+            request.DiscardUnknownFields()
+            if request.ByteSize() == size:
+                return request
     return parse() if size < _SMALL_MESSAGE_BYTES else await call.work(parse, size=size)
 
 

@@ -13,15 +13,15 @@ _CONTINUED = bytes(range(128, 256))  # every byte of a varint but its last
 _MAX_STRING_BYTES = 2**23
 
 
-def check_request(data: bytes, descriptor: Descriptor, most: int = MAX_FIELDS) -> None:
+def check_request(data: bytes, descriptor: Descriptor) -> None:
     """Also refuses a field that this server does not know, which protobuf would skip. May raise DecodeError."""
     fields = numbers = 0
     pending = [(memoryview(data), descriptor)]
     while pending:
         (view, message), at = pending.pop(), 0
         while at < len(view):
-            if (fields := fields + 1) > most:
-                raise InvalidArgument(f"the request has more than {most} entries; send less at a time")
+            if (fields := fields + 1) > MAX_FIELDS:
+                raise InvalidArgument(f"the request has more than {MAX_FIELDS} entries; send less at a time")
             tag, at = _varint(view, at)
             field, kind = message.fields_by_number.get(tag >> 3) if tag < 2**32 else None, tag & 7
             if field is None or kind not in _wire_types(field):

@@ -14,7 +14,7 @@ _dtype = one_of("int32", "int64", *FLOATS)
 
 
 def pack_tensor(array: np.ndarray) -> pb.Tensor:
-    name = "int64" if array.dtype.kind in "iu" else array.dtype.name
+    name = "int64" if array.dtype.kind in "iu" else array.dtype.type.__name__  # `dtype.name` is much slower
     return pb.Tensor(dtype=name, shape=array.shape, data=array.astype(named_dtype(name), copy=False).tobytes())
 
 

@@ -23,7 +23,7 @@ from jaxllm.kernels.interface import Matrix
 from jaxllm.mesh.devices import free_memory
 from jaxllm.mesh.hosts import all_hosts
 from jaxllm.mesh.rules import partition_spec
-from jaxllm.runner.gradient import Sweep
+from jaxllm.runner.gradient import Sweep, after
 from jaxllm.runner.network import Network
 from jaxllm.runner.program import own_settings, specs_of
 from jaxllm.runner.trainable import Floats, Weights, rounded
@@ -135,18 +135,18 @@ class PureModel:
         return logits
 
     def _forward(self, frozen: Params, floats: Floats, x: jax.Array) -> tuple[jax.Array, ...]:
-        sweep = self._sweep(Weights(self._network, frozen, floats), x)
+        sweep = self._sweep(Weights(self._network, frozen, floats), after(x, floats))
         y, inputs = sweep.forward()
-        return sweep.logits(y).reshape(*x.shape[:2], -1), y, inputs
+        logits = sweep.logits(y)
+        return logits.reshape(*x.shape[:2], -1), after(y, logits), inputs
 
     def _backward(
         self, wanted: dict[str, Any], frozen: Params, floats: Floats, x: jax.Array, *rest: jax.Array
     ) -> tuple:
         """`wanted` has the PartitionSpec of each gradient."""
         (y, inputs, grad), sweep = rest, self._sweep(Weights(self._network, frozen, floats, wanted), x)
-        share, of_head = sweep.before_head(y, grad.reshape(len(y), -1))
-        of_x, shares = sweep.backward(inputs, share)
-        shares |= {key: shares[key] + share for key, share in of_head.items()}
+        share, of_head = sweep.before_head(y, after(grad, y).reshape(len(y), -1))
+        of_x, shares = sweep.backward(inputs, share, of_head)
         of_x = None if of_x is None else of_x[:, : x.shape[2]].reshape(x.shape)
         return jax.tree.map(_summed, shares, wanted), of_x
 

@@ -22,6 +22,18 @@ from jaxllm.weights.params import Params
 Shares = tuple[jax.Array, Floats]  # of the gradients of some activations, and of the weights that are wanted
 
 
+def after(values: Any, earlier: Any) -> Any:
+    """The same values, which XLA cannot have until it has computed `earlier`.
+
+    On CPUs, a collective that does not depend on a loop may run amid the loop's, at a different place on each device,
+    and is then paired with the wrong one. XLA orders operations only by their data, so this reads a value of each
+    array, and compares it with a NaN that no arithmetic makes.
+    """
+    firsts = [array[(0,) * array.ndim].astype(jnp.float32) for array in jax.tree.leaves(earlier)]
+    never = (jnp.array(firsts, jnp.float32).view(jnp.int32) == -2).any()
+    return jax.tree.map(lambda value: jnp.where(never, 0, value), values)
+
+
 class Sweep:
     """One device's part in a pass over x, [tokens, width] or ids: whole sequences of one `length`, laid end to end.
 
@@ -55,7 +67,7 @@ class Sweep:
         inputs = jnp.zeros((self.network.plan.slots, *x.shape), x.dtype)
         return lax.fori_loop(0, self.network.plan.shape.stages, tick, (x, x, inputs))[1:]
 
-    def backward(self, inputs: jax.Array, share: jax.Array) -> tuple[jax.Array | None, Floats]:
+    def backward(self, inputs: jax.Array, share: jax.Array, of_head: Floats) -> tuple[jax.Array | None, Floats]:
         """From the last stage's shares of the output's gradient to the whole gradient of x, and the weights' shares."""
         stages, weights = self.network.plan.shape.stages, self.weights
 
@@ -71,8 +83,10 @@ class Sweep:
 
         _, share, totals = lax.fori_loop(0, stages, tick, (share, share, weights.no_gradients()))
         share = jnp.where(lax.axis_index(STAGE) == 0, share, 0)
-        share, found = self._pull_back(self._enter, self.x, weights.of_ends(), share)
-        return lax.psum(share, AXES) if self.x.ndim == 2 else None, totals | found
+        of_head = after(of_head, share)
+        share, found = self._pull_back(self._enter, after(self.x, share), weights.of_ends(), share)
+        totals |= {key: found[key] + of_head[key] for key in found}
+        return lax.psum(share, AXES) if self.x.ndim == 2 else None, totals
 
     def logits(self, y: jax.Array) -> jax.Array:
         """On every device."""
@@ -137,7 +151,7 @@ def trace_backward(network: Network, params: Params, tokens: int) -> jax.stages.
     def backward(params: Params, x: jax.Array, grad: jax.Array, layers: jax.Array, live: jax.Array) -> jax.Array:
         sweep = Sweep(Weights(network, params, {}), x, tokens, live, layers)
         y, inputs = sweep.forward()
-        result: Any = sweep.backward(inputs, sweep.share(grad[:, : y.shape[1]]).astype(y.dtype))[0]
+        result: Any = sweep.backward(inputs, sweep.share(grad[:, : y.shape[1]]).astype(y.dtype), {})[0]
         return jnp.where(layers[0] < layers[1], result, grad)
 
     x = network.everywhere(jnp.float32, tokens, network.width)

@@ -9,17 +9,15 @@ import reprlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxllm.base.adapter_options import MAX_ADAPTER_RANK, MAX_ADAPTERS, adapter_name
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.engine.constraints.compiler import Compiler
 from jaxllm.engine.step import Factors
 from jaxllm.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from jaxllm.engine.intake import Intake
 
 NO_ADAPTER = "adapter_not_found"  # the code of an error
 
@@ -30,7 +28,7 @@ class Adapter:
     def __init__(self, factors: Factors, tokenizer: Tokenizer | None = None) -> None:
         self.factors = factors
         self.tokenizer = tokenizer  # if it was saved with one, or with a chat template
-        self.intake: Intake | None = None  # that has this tokenizer
+        self.compiler: Compiler | None = None  # of grammars, for that tokenizer
         self.rank = max((len(a) for a, _ in factors.values()), default=0)
         digest = hashlib.sha256()
         for name, pair in sorted(factors.items()):

@@ -16,6 +16,7 @@ from jaxllm.models.hf_config import read_config
 from jaxllm.models.pooling import read_pooling
 from jaxllm.planning.capacity import draft_bytes
 from jaxllm.runner.adapter_reading import read_adapter
+from jaxllm.runner.identity import model_identity
 from jaxllm.text.adapter_tokenizer import load_adapted_tokenizer
 from jaxllm.text.tokenizer import Tokenizer, load_tokenizer
 from jaxllm.weights.adapter import AdaptedTensors
@@ -41,7 +42,18 @@ class OpenedModel:
 
     def intake(self, tokenizer: Tokenizer | None, max_context: int) -> Intake:
         pooling = cache(partial(read_pooling, self.source.file))
-        return Intake(self.config, tokenizer, max_context, default_pooling=pooling, adapters=self.adapters)
+        return Intake(
+            self.config,
+            tokenizer,
+            max_context,
+            default_pooling=pooling,
+            adapters=self.adapters,
+            layers=self.options.layers,
+            identity=self._identity,
+        )
+
+    def _identity(self) -> dict[str, str]:
+        return model_identity(self.config, self.source.folder, open_tensors(self))  # type: ignore[attr-defined]
 
 
 def open_model(options: Options, source: Source | None = None, draft_source: Source | None = None) -> OpenedModel:

@@ -25,7 +25,7 @@ def reward(text):
 with jaxllm.LLM(MODEL) as llm:
     apply, params = llm.differentiable(frozen=True)
     adapter, optimizer = llm.new_adapter(rank=8, targets=["v_proj", "down_proj"]), optax.adam(4e-3)
-    with jax.set_mesh(llm.mesh):  # where train() leaves it, so that it compiles once
+    with jax.set_mesh(apply.mesh):  # where train() leaves it, so that it compiles once
         state = optimizer.init(adapter)
     prompts = [llm.tokenize(prompt) for prompt in PROMPTS]
 

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from jaxllm.api.llm import LLM
+from jaxllm.base.adapter_options import picks_by_name
 from jaxllm.base.declare import check_names
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import DEFAULT_MODEL
@@ -28,7 +29,7 @@ class HarnessLM(TemplateLM):
     """Tokenizes, truncates and stops as the harness's transformers back end does.
 
     `pretrained` is an LLM, or a model to load with `options`. The engine does its own batching and placement, so the
-    harness's `batch_size`, `max_batch_size` and `device` have no effect.
+    harness's `batch_size`, `max_batch_size` and `device` have no effect. `adapter` may name one of the model's.
     """
 
     def __init__(self, pretrained: LLM | str | os.PathLike = DEFAULT_MODEL, **options: Any) -> None:
@@ -37,10 +38,15 @@ class HarnessLM(TemplateLM):
             options.pop(unused, None)
         if "max_length" in options:
             options["max_context"] = options.pop("max_length")
+        named = isinstance(pretrained, LLM) or picks_by_name(options)
+        self._adapter: str | None = options.pop("adapter", None) if named else None
+        if options.get("adapters") and not named:
+            raise InvalidArgument("adapters is given, but none is evaluated; name one with adapter=", param="adapter")
         if isinstance(pretrained, LLM) and options:
             raise InvalidArgument(f"the model is already loaded; give {', '.join(options)} to LLM")
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
         intake = self.llm._engine.intake
+        intake = intake.with_adapter(intake.adapters.find(self._adapter))
         if intake.tokenizer is None or intake.tokenizer.eos_token_id is None:
             raise InvalidArgument("the harness needs a tokenizer with an eos_token; pass tokenizer=")
         self._text, self._eos, self.max_length = intake.tokenizer, intake.tokenizer.eos_token_id, intake.max_context
@@ -97,7 +103,7 @@ class HarnessLM(TemplateLM):
             )
         prefix = [self.prefix_token_id]  # for a context that is all spaces
         cut = [(((context or prefix) + ending)[-self.max_length - 1 :], len(ending)) for context, ending in pairs]
-        return [(sum(score.logprobs), all(score.is_greedy)) for score in self.llm._score_endings(cut)]
+        return [(sum(score.logprobs), all(score.is_greedy)) for score in self.llm._score_endings(cut, self._adapter)]
 
     def _windows(self, text: str) -> list[tuple[list[int], list[int]]]:
         windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
@@ -117,7 +123,7 @@ class HarnessLM(TemplateLM):
         # A completion's text leaves out special tokens, so a stop that spells one must be given by its id.
         special = [token for token in self._text.special_ids if self._text.decode([token]) in until]
         check_names(Sampling, options)
-        options.update(max_tokens=count, stop=until, stop_token_ids=[self._eos, *special])
+        options.update(max_tokens=count, stop=until, stop_token_ids=[self._eos, *special], adapter=self._adapter)
         return (
             (self.tok_encode(context) or [self.prefix_token_id])[count - self.max_length :],
             Sampling(**options),

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import tiny
+from tests.weights.adapters import train
 
 lm_eval = pytest.importorskip("lm_eval")
 pytest.importorskip("torch")
@@ -78,3 +79,16 @@ def test_a_task(models, chat):
         assert [r[0] for r in mine["filtered_resps"]] == pytest.approx(
             [r[0] for r in right["filtered_resps"]], abs=1e-3
         )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_by_name(models, tiny_llama, tmp_path):
+    train(tiny_llama, tmp_path, target_modules="all-linear")
+    with pytest.raises(InvalidArgument, match="name one with adapter="):
+        HarnessLM(tiny_llama, adapters={"a": tmp_path})
+    ours = HarnessLM(tiny_llama, dtype="float32", max_length=80, adapters={"a": tmp_path}, adapter="a")
+    pair = ours, HFLM(str(tiny_llama), peft=str(tmp_path), dtype="float32", device="cpu", max_length=80)
+    with ours.llm:
+        ((found, _),), ((expected, _),) = both(pair, "loglikelihood", [("The capital is", " Paris")])
+        texts = both([*pair, models[0]], "generate_until", [("Hello", {"until": ["\n"], "max_gen_toks": 8})])
+    assert found == pytest.approx(expected, abs=1e-3) and texts[0] == texts[1] != texts[2]

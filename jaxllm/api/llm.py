@@ -128,16 +128,18 @@ class LLM(Methods, LocalAdapters, Training):
         return [vector for (vector,) in self._run_all(requests, advance)]
 
     @collective
-    def _score_endings(self, endings: Sequence[tuple[list[int], int]]) -> list[Score]:
+    def _score_endings(self, endings: Sequence[tuple[list[int], int]], adapter: str | None = None) -> list[Score]:
         """Score only the last so many tokens of each sequence, so that the rest can come from the prefix cache.
 
         The very last token is never run, so a sequence may have one more than `max_context`.
         """
         self._engine.intake.check_whole("scoring")
         kind, requests = Kind(0, self.config.num_hidden_layers), []
+        chosen = self._engine.intake.adapters.find(adapter)
         for ids, count in endings:
             ids = self._engine.intake.token_ids(ids, "prompt")
             requests.append(Generation(kind, ids, SCORING, len(ids), (), unscored=max(len(ids) - count - 1, 0)))
+            requests[-1].adapter = chosen
         return [to_score(join_chunks(chunks)) for chunks in self._run_all(requests)]
 
     def _run(self, passes: Sequence[Pass]) -> list[list[np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from jaxllm.api.llm import LLM
@@ -34,6 +35,10 @@ def _generate(prompt: Any, sampling: Any, n: int | None, progress: bool | None, 
         if key not in _loaded or _outdated(_loaded[key]):
             _loaded.clear()  # which closes the old model, once no other thread is using it
             _loaded[key] = LLM(**model_options)
+        else:
+            for name, source in key.adapters or ():
+                if isinstance(source, Mapping):  # whose arrays may have been trained in place
+                    _loaded[key].add_adapter(name, source)
         llm = _loaded[key]
     return llm.generate(prompt, sampling=checked, n=n, progress=progress)
 

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.api.lockstep import collective
@@ -25,6 +25,7 @@ class Training(abc.ABC):
         """`apply` and `params`, where `apply(params, x, adapter=None)` gives float32 logits [batch, tokens, vocab].
 
         x is token ids [batch, tokens], or embeddings. `apply` is pure, and works under `jax.jit` and `jax.grad`.
+        It runs on `apply.mesh`, which is that of one replica.
         `params` are float32 copies of the weights by their Hugging Face names, as `load_weights` takes them. If
         `frozen`, they are the engine's own arrays, and have no gradient. That is the default only where the weights
         are quantized, or too large to train.
@@ -40,7 +41,9 @@ class Training(abc.ABC):
 
         network, held = engine.between_steps(current).result()
         model = PureModel(network, held, engine.intake.max_context, frozen)
-        return model.apply, model.params(held)
+        apply = wraps(model.apply)(partial(model.apply))
+        vars(apply)["mesh"] = network.mesh
+        return apply, model.params(held)
 
     @collective
     def new_adapter(self, rank: int = 8, targets: Sequence[str] | None = None, seed: int = 0) -> dict[str, "jax.Array"]:

@@ -31,8 +31,14 @@ def adapter_name(name: str, value: Any) -> str:
     return value
 
 
+def adapter_choice(name: str, value: Any) -> str:
+    """NAME, or NAME#CHECKSUM to insist on those very factors."""
+    adapter_name(name, re.sub(r"#[\da-f]{64}\Z", "", value) if isinstance(value, str) else value)
+    return value
+
+
 def optional_adapter(value: Any) -> str | None:
-    return None if value is None else adapter_name("adapter", value)
+    return None if value is None else adapter_choice("adapter", value)
 
 
 def adapter_source(name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from jaxllm.base.adapter_options import MAX_ADAPTER_RANK, MAX_ADAPTERS, named_adapters
+from jaxllm.base.adapter_options import MAX_ADAPTER_RANK, MAX_ADAPTERS, named_adapters, picks_by_name
 from jaxllm.base.declare import boolean, check_fields, integer, one_of, option, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.mesh_shape import DATA, parse_mesh, read_axes
@@ -146,6 +146,11 @@ class Options:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if picks_by_name(vars(self)):
+            raise InvalidArgument(
+                f"adapter is a source to merge, but {self.adapter!r} is one of adapters; name it in each request",
+                param="adapter",
+            )
         if self.draft_model and not self.speculate:
             raise InvalidArgument("draft_model has no use with speculate off; leave one out", param="draft_model")
         if hasattr(self.mesh, "shape") and self.replicas not in (None, size := self.mesh.shape.get(DATA, 1)):

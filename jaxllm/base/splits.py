@@ -95,7 +95,7 @@ def check_axes(axes: Iterable[str], own: Iterable[str] = ()) -> None:
 
 
 def _check_rule(name: str, axis: str, rule: Any) -> str | None:
-    if rule is None:
+    if rule is None or (isinstance(rule, str) and rule.lower() in ("none", "null")):  # TOML has no null
         return None
     check_axes([axis])
     allowed = [STAGE] if RULES[axis] == STAGE else [TENSOR, "model"] if axis in DIVISIBLE or RULES[axis] else []

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.base.adapter_options import MAX_ADAPTER_RANK, MAX_ADAPTERS, adapter_name
+from jaxllm.base.adapter_options import MAX_ADAPTER_RANK, MAX_ADAPTERS, adapter_choice, adapter_name
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.constraints.compiler import Compiler
 from jaxllm.engine.step import Factors
 from jaxllm.text.tokenizer import Tokenizer
 
-NO_ADAPTER = "adapter_not_found"  # the code of an error
+NO_ADAPTER, OTHER_ADAPTER = "adapter_not_found", "other_adapter"  # codes of errors
 
 
 class Adapter:
@@ -53,9 +53,17 @@ class Adapters:
     def find(self, name: str | None) -> Adapter | None:
         if name is None:
             return None
-        if (adapter := self.named.get(adapter_name("adapter", name))) is None:
+        name, _, checksum = adapter_choice("adapter", name).partition("#")
+        if (adapter := self.named.get(name)) is None:
             known = f"the adapters are {reprlib.repr(sorted(self.named))}" if self.named else "add it first"
             raise InvalidArgument(f"there is no adapter {name!r}; {known}", param="adapter", code=NO_ADAPTER)
+        if checksum not in ("", adapter.digest.hex()):
+            raise InvalidArgument(
+                f"the adapter {name!r} has the checksum {adapter.digest.hex():.12} here, not {checksum:.12}; it was "
+                "replaced, or a chain's servers have different ones. Add the same to all, and try again",
+                param="adapter",
+                code=OTHER_ADAPTER,
+            )
         return adapter
 
     def read(self, name: str, source: Any, max_rank: int | None = None) -> Adapter:

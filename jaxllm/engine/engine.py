@@ -107,7 +107,7 @@ class Engine:
         """Queue all of the requests, or none."""
         with self._lock:
             self._check_open()
-            check_queue(self.busy + len(requests) - self.places, self._max_queue)
+            check_queue(requests, self.busy - self.places, self._max_queue)
             self._live.update(requests)
             self._inbox.put(lambda: self._add(requests))
 
@@ -407,15 +407,17 @@ class Engine:
             request.resting = False
             if error := _overdue(request, now):
                 self._end(request, error)
-        if victim := to_evict(requests, self._scheduler.sessions):
+        if victim := to_evict(requests, self._scheduler.sessions, now):
             self._unpin(victim, eviction())
         for pinned in self._scheduler.sessions - {request.pinned for request in requests}:
             if pinned.idle_timeout is not None and now - pinned.last_used > pinned.idle_timeout:
                 self._unpin(pinned, Aborted(f"the session was freed after {pinned.idle_timeout:g} s of idleness"))
 
 
-def check_queue(waiting: int, max_queue: int | None) -> None:
-    if max_queue is not None and waiting > max_queue:
+def check_queue(requests: Sequence[Request], waiting: int, max_queue: int | None) -> None:
+    """A chain's answer that has begun has had its turn in the queue."""
+    begun = all(request.pinned and request.pinned.replayable and request.pinned.pages for request in requests)
+    if max_queue is not None and waiting + len(requests) > max_queue and not begun:
         raise Overloaded(f"the queue is full (max_queue is {max_queue}); try again later")
 
 

@@ -41,7 +41,7 @@ TemplateKwargs = Mapping[str, Any] | None
 MAX_CHARS_PER_TOKEN, MAX_CHARS_AT_LEAST = 16, 2**19
 MAX_GRAMMAR_SECONDS = 0.5  # for one token
 
-OTHER_PROMPT = "other_prompt"  # the code of an error
+OTHER_PROMPT, NOT_HELD = "other_prompt", "layers_not_held"  # codes of errors
 SCORING = Sampling(max_tokens=0, echo=True, logprobs=1)
 
 
@@ -99,7 +99,7 @@ class Intake:
             f"{need}, but only layers {self.held.start}:{self.held.stop} of {self.config.num_hidden_layers} are loaded "
             "here; use jaxllm.Chain with servers that hold the others",
             param=param,
-            code="layers_not_held",
+            code=NOT_HELD,
         )
 
     def for_chain(self, max_context: int) -> "Intake":

@@ -5,7 +5,7 @@ through a session, and each arrival is a `Turn`: a request that runs them throug
 one choose its rows of logits and read the results. So nothing that a caller sends as hidden states is ever cached.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -71,14 +71,21 @@ class _StandIn:
         self._batch.add(self._turn, stop, hidden=self._hidden[: len(entries["tokens"])], **entries)
 
 
-def to_evict(requests: Iterable[Request], sessions: Iterable[Pinned]) -> Pinned | None:
-    """Sessions that each wait for the others' pages would wait for ever. If they can be replayed, the newest yields."""
-    if any(r.blocked_since and not r.done and r.pinned and r.pinned.replayable and r.pinned.pages for r in requests):
-        holders = [session for session in sessions if session.replayable and session.pages]
-        if len(holders) > 1:
-            return max(holders, key=lambda session: session.opened)
+def to_evict(requests: Sequence[Request], sessions: Iterable[Pinned], now: float) -> Pinned | None:
+    """Of the sessions that can be replayed, one whose pages a request waits for.
+
+    One whose caller has stopped reading goes first. Those that each wait for the others' pages would wait for ever, so
+    the newest of them yields.
+    """
+    if not (blocked := [request for request in requests if request.blocked_since and not request.done]):
+        return None
+    holders, in_use = [one for one in sessions if one.replayable and one.pages], {r.pinned for r in requests}
+    if idle := [one for one in holders if one not in in_use and 0 < one.patience < now - one.last_used]:
+        return min(idle, key=lambda session: session.last_used)
+    if len(holders) > 1 and any(request.pinned in holders for request in blocked):
+        return max(holders, key=lambda session: session.opened)
     return None
 
 
 def eviction() -> Aborted:
-    return Aborted("this session gave its KV pages to an older one; send its input again in a new one", code=EVICTED)
+    return Aborted("this session gave its KV pages to another; send its input again in a new one", code=EVICTED)

@@ -28,6 +28,7 @@ class Pinned:
     adapters: dict[str, Adapter] = field(default_factory=dict)  # as they were when it first named them
     expected: int = 0  # tokens that are known to come, perhaps over several requests
     replayable: bool = False  # its caller can send all the input again, so it may be evicted
+    patience: float = 0.0  # seconds for which it may then be idle while another needs its pages; 0 is no limit
     priority: int = 0
     opened: float = field(default_factory=time.monotonic)
 

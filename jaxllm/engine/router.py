@@ -63,7 +63,7 @@ class Router:
             if self.refusal:
                 raise self.refusal.copy()
             places = sum(engine.places for engine in self._candidates())
-            check_queue(sum(engine.busy for engine in self._engines) + len(requests) - places, self._max_queue)
+            check_queue(requests, sum(engine.busy for engine in self._engines) - places, self._max_queue)
             for engine, own in self._route(requests).items():
                 engine.submit(own)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Any
 
-from jaxllm.base.adapter_options import adapter_name
+from jaxllm.base.adapter_options import adapter_choice
 from jaxllm.base.declare import boolean, check_fields, integer, option, real, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.request_json import json_copy, parse_object
@@ -137,7 +137,7 @@ class Sampling:
     regex: str | None = option(None, "Answer with a text that this pattern matches in full.", _grammar)
     choices: Sequence[str] | None = option(None, "Answer with one of these texts.", _choices, list)
     grammar: str | None = option(None, "Answer with a text of this grammar, in Lark's notation or GBNF.", _grammar)
-    adapter: str | None = option(None, "The name of the adapter to answer with.", adapter_name)
+    adapter: str | None = option(None, "The name of the adapter to answer with.", adapter_choice)
 
     def __post_init__(self) -> None:
         check_fields(self)

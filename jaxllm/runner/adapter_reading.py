@@ -26,7 +26,8 @@ def read_adapter(options: Options, base: Source, config: ModelConfig, source: An
         folder = open_adapter(source)
         factors = read_factors(folder, model, base.name)
         if options.tokenizer is None and has_own_text(folder.file):
-            tokenizer = load_adapted_tokenizer(base.file, folder.file, options.chat_template)
+            merged = [open_adapter(options.adapter).file] if options.adapter else []
+            tokenizer = load_adapted_tokenizer(base.file, [*merged, folder.file], options.chat_template)
     # In one order, since the processes of a script gather an array together.
     return Adapter({name: (_copy(a, name), _copy(b, name)) for name, (a, b) in sorted(factors.items())}, tokenizer)
 

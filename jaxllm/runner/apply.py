@@ -32,7 +32,9 @@ from jaxllm.weights.named import Named, arrangements
 from jaxllm.weights.params import Params
 
 _COPIES = 3  # in float32, that a gradient of all parameters needs at the least: the values, its stacks, and itself
-_QUANTIZED = "the weights are quantized; train an adapter, or load them with dtype='float32' and without quantize"
+_QUANTIZED = (
+    "the weights are quantized; train an adapter, or load the original model with dtype='float32' and no quantize"
+)
 
 
 class PureModel:
@@ -81,7 +83,11 @@ class PureModel:
 
     def apply(self, params: Any, embeddings: Any, adapter: Mapping[str, Any] | None = None) -> jax.Array:
         """Token ids [batch, tokens], or embeddings [batch, tokens, width] -> float32 logits [batch, tokens, vocab]."""
-        if isinstance(embeddings, list | tuple):
+        mesh, context = self._network.mesh, jax.sharding.get_abstract_mesh()
+        if not context.empty and context.axis_names != mesh.axis_names:
+            raise InvalidArgument(f"jax.set_mesh names a mesh with the axes {context.axis_names}; give it apply.mesh")
+        placed = None if isinstance(embeddings, jax.core.Tracer) else getattr(embeddings, "sharding", None)
+        if getattr(placed, "mesh", mesh) != mesh or isinstance(embeddings, list | tuple):
             embeddings = to_host(embeddings, "the input of apply")
         self._check_input(embeddings)
         self._check_params(params)

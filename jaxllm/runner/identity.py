@@ -1,7 +1,7 @@
 """What tells one model from another, for the servers of a chain: facts that they compare where both can tell them.
 
 Paths and names may differ, and so may what a server does to the weights as it loads them. A server may have no more
-files than its own layers need, so it takes checksums only of what it has, and of a large tensor only of a corner.
+files than its own layers need, so it takes checksums only of what it has, and of a large tensor only of a sample.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ from jaxllm.weights.source import Slice
 from jaxllm.weights.tensors import SavedTensors, Tensors
 
 _MOST_VALUES, _ALL_VALUES = 2**15, 2**24  # that are read of one tensor, and of the model
+_BANDS = 4  # of rows, spread over a tensor
 _COLUMNS = 256  # whole groups of any format
 _STORAGE = ("dtype", "stored_formats")
 
@@ -40,7 +41,7 @@ def model_identity(config: ModelConfig, folder: Any, tensors: Tensors) -> dict[s
     for group, own in groups.items():
         with suppress(JaxllmError):  # what is wrong with the files of other layers is no concern of this server's
             if all(map(saved.at_hand, own)):
-                facts[f"weights' checksum in {group}"] = _digest(b"".join(_corner(saved, name) for name in own))
+                facts[f"weights' checksum in {group}"] = _digest(b"".join(_sample(saved, name) for name in own))
     return facts
 
 
@@ -50,12 +51,13 @@ def _setting(value: object) -> str:
     return text if len(text) <= 40 else _digest(text.encode())
 
 
-def _corner(tensors: SavedTensors, name: str) -> bytes:
+def _sample(tensors: SavedTensors, name: str) -> bytes:
     shape, most = tensors.declared[name].shape, min(_MOST_VALUES, _ALL_VALUES // len(tensors.declared))
-    part = Slice(name, range(shape[0]))
+    parts = [Slice(name, rows := range(shape[0]))]
     if len(shape) == 2 and math.prod(shape) > most:
-        part = Slice(name, part.rows[-max(most // shape[1], 1) :], range(min(shape[1], _COLUMNS)))
-    return np.ascontiguousarray(tensors.read(part, FLOAT32)).tobytes()
+        count, columns = max(most // shape[1] // _BANDS, 1), range(min(shape[1], _COLUMNS))
+        parts = [Slice(name, rows[: -(-len(rows) * n // _BANDS)][-count:], columns) for n in range(1, _BANDS + 1)]
+    return b"".join(np.ascontiguousarray(tensors.read(part, FLOAT32)).tobytes() for part in parts)
 
 
 def _digest(data: bytes) -> str:

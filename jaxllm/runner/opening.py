@@ -53,7 +53,8 @@ class OpenedModel:
         )
 
     def _identity(self) -> dict[str, str]:
-        return model_identity(self.config, self.source.folder, open_tensors(self))  # type: ignore[attr-defined]
+        tensors = _tensors(self, range(1))  # for all layers, it might download a tied head to compare it
+        return model_identity(self.config, self.source.folder, tensors)  # type: ignore[attr-defined]
 
 
 def open_model(options: Options, source: Source | None = None, draft_source: Source | None = None) -> OpenedModel:
@@ -104,7 +105,11 @@ def about_the_draft() -> Iterator[None]:
 
 def open_tensors(opened: OpenedModel) -> Tensors:
     """With the adapter, if there is one. Only the list of tensors is read."""
-    tensors = SavedTensors(opened.config, opened.source, opened.options.layers)
+    return _tensors(opened, opened.options.layers)
+
+
+def _tensors(opened: OpenedModel, layers: range | None) -> Tensors:
+    tensors = SavedTensors(opened.config, opened.source, layers)
     return AdaptedTensors(opened.options.adapter, tensors) if opened.options.adapter else tensors
 
 
@@ -129,7 +134,7 @@ def open_tokenizer(opened: OpenedModel) -> Tokenizer | None:
 def _own_tokenizer(opened: OpenedModel) -> Tokenizer | None:
     options = opened.options
     if options.tokenizer is None and options.adapter:
-        return load_adapted_tokenizer(opened.source.file, open_adapter(options.adapter).file, options.chat_template)
+        return load_adapted_tokenizer(opened.source.file, [open_adapter(options.adapter).file], options.chat_template)
     if options.tokenizer is None:
         return load_tokenizer(opened.source.file, options.chat_template)
     if (tokenizer := load_tokenizer(find_tokenizer(options.tokenizer), options.chat_template)) is None:

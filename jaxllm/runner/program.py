@@ -99,7 +99,8 @@ def trace(
         function, mesh=network.mesh, in_specs=specs_of(arguments), out_specs=out_specs, check_vma=False
     )
     with own_settings():
-        return jax.jit(mapped, donate_argnums=donate).trace(*arguments)
+        # A kept program is known by its text, which must therefore show every argument that it will check.
+        return jax.jit(mapped, donate_argnums=donate, keep_unused=True).trace(*arguments)
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """A session as one hop of a chain."""
 
+import math
 from functools import partial
 
 from jaxllm.api.rpc import inference_pb2 as pb
 from jaxllm.api.rpc import wire
 from jaxllm.api.rpc.outcomes import check_size
-from jaxllm.base.declare import integer
+from jaxllm.base.declare import integer, real
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.engine.embedding import Embedding
 from jaxllm.engine.generation import Generation
@@ -66,5 +67,6 @@ async def open_relay(call: Call, relay: pb.Relay, pinned: Pinned) -> Ending | No
         call.received(size)
         chat = bool(relay.generate.messages or relay.embed.messages)
         ending = await call.work(partial(Ending, intake, relay), chat=chat)
+    pinned.patience = real(0, math.inf)("relay.patience", relay.patience)
     pinned.replayable, pinned.expected, pinned.priority = True, relay.length, relay.priority
     return ending

@@ -1,6 +1,6 @@
 """The tokenizer of a model with an adapter, which was trained with whatever was saved beside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxllm.base.jsonfile import Settings
@@ -20,13 +20,17 @@ def has_own_text(adapter: Files) -> bool:
     return any(adapter(name) for group in _GROUPS for name in group) or _has_template(adapter)
 
 
-def load_adapted_tokenizer(model: Files, adapter: Files, chat_template: str | None) -> Tokenizer | None:
-    """The vocabulary, the special tokens and the templates are each the adapter's if it has them, else the model's."""
+def load_adapted_tokenizer(model: Files, adapters: Sequence[Files], chat_template: str | None) -> Tokenizer | None:
+    """The vocabulary, the special tokens and the templates are each the last adapter's that has them, or the model's."""
+    files = templates = model
+    for adapter in adapters:
+        files, templates = _over(files, adapter), adapter if _has_template(adapter) else templates
+    return load_tokenizer(files, chat_template, templates)
+
+
+def _over(under: Files, adapter: Files) -> Files:
     own = {name for group in _GROUPS if any(map(adapter, group)) for name in group}
-    has_template = _has_template(adapter)
-    return load_tokenizer(
-        lambda name: adapter(name) if name in own else model(name), chat_template, adapter if has_template else model
-    )
+    return lambda name: adapter(name) if name in own else under(name)
 
 
 def _has_template(adapter: Files) -> bool:

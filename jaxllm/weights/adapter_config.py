@@ -43,7 +43,7 @@ def open_adapter(adapter: str | os.PathLike | Folder) -> Folder:
         folder = adapter if isinstance(adapter, Folder) else open_folder(adapter)
         found = folder.file(CONFIG)
     except InvalidArgument as error:
-        raise InvalidArgument(f"cannot open the adapter: {error}") from None
+        raise InvalidArgument("cannot open the adapter: " + str(error).replace("model must be", "it must be")) from None
     if not found:
         raise InvalidArgument(f"adapter {folder.name} has no {CONFIG}; give a folder from peft's save_pretrained()")
     return folder

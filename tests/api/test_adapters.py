@@ -156,6 +156,15 @@ def test_an_adapter_s_own_chat_template_is_used(llm, tiny_llama, tmp_path):
     llm.remove_adapter("own")
 
 
+def test_a_merged_adapter_s_template_holds_for_a_named_one_that_has_none(tiny_llama, tmp_path):
+    for name in ("merged", "named"):
+        train(tiny_llama, tmp_path / name, **SETTINGS["qv"])
+    (tmp_path / "merged/chat_template.jinja").write_text("Hello {{ messages[0].content }}")
+    (tmp_path / "named/tokenizer.json").write_bytes((tiny_llama / "tokenizer.json").read_bytes())
+    with jaxllm.LLM(tiny_llama, adapter=tmp_path / "merged", adapters={"a": tmp_path / "named"}, **SMALL) as llm:
+        assert llm.tokenize([{"role": "user", "content": "world"}], adapter="a") == llm.tokenize("Hello world")
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

@@ -6,11 +6,13 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
+import jaxllm
 from tests import tiny
 from tests.api import training_script
 from tests.cluster.processes import JAXLLM, run_together
@@ -35,6 +37,17 @@ def test_two_processes_train_as_one_does(tiny_llama, alone, mesh, replicas):
     (run,) = run_together([[*JAXLLM, "launch", "-n", 2, "--", *script]])
     assert run.returncode == 0, run.stderr
     np.testing.assert_allclose(json.loads(re.search(r"\[\[.*\]\]", run.stdout)[0]), alone, atol=1e-3)
+
+
+def test_apply_on_a_mesh_with_a_data_axis(tiny_llama, llm):
+    mesh, ids = jax.make_mesh((2, 1), ("data", "model")), np.array([[5, 6, 7], [8, 9, 10]])
+    with jaxllm.LLM(tiny_llama, mesh=mesh, dtype="float32") as replicas:
+        apply, params = replicas.differentiable(frozen=True)
+        assert apply.mesh == next(iter(replicas.new_adapter().values())).sharding.mesh != replicas.mesh
+        logits = apply(params, jax.device_put(ids, jax.NamedSharding(mesh, jax.P("data"))))
+        with jax.set_mesh(mesh), pytest.raises(jaxllm.InvalidArgument, match=r"give it apply\.mesh"):
+            apply(params, ids)
+    np.testing.assert_allclose(logits, llm.logits(ids), atol=1e-4)
 
 
 def test_the_examples_reward_rises(tmp_path, monkeypatch, capsys):

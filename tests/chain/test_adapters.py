@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxllm
+from jaxllm.api.hops import relay
 from tests.chain.servers import load
 from tests.chain.test_losses import through
 from tests.weights.adapters import IDS, train
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 
 
-def test_a_chain_equals_peft_through_a_loss_and_refuses_another_adapter_of_the_name(serve, join, tiny_llama, tmp_path):
+def test_a_chain_equals_peft_through_a_loss_and_mixes_no_versions(serve, join, tiny_llama, tmp_path, monkeypatch):
     logits = train(tiny_llama, tmp_path / "one", target_modules="all-linear")
     train(tiny_llama, tmp_path / "other", target_modules=["up_proj"])
     with ExitStack() as stack:
@@ -34,8 +35,20 @@ def test_a_chain_equals_peft_through_a_loss_and_refuses_another_adapter_of_the_n
             np.testing.assert_allclose(call(chain, route=route), call(parts[2]), rtol=1e-3, atol=1e-3)
 
         parts[1].add_adapter("a", tmp_path / "other")
-        with pytest.raises(jaxllm.InvalidArgument, match=f"'a' at {last.address} is not the one that {first.address}"):
+        with pytest.raises(jaxllm.InvalidArgument, match=r"'a' has the checksum \w+ here, not"):
             join(first, last).generate(IDS, adapter="a")
+        with pytest.raises(jaxllm.InvalidArgument, match="there is no adapter 'b'"):
+            chain.generate(IDS, adapter="b", route=route)
+        chain.add_adapter("a", "one")
+        stream = join(first, last).stream(IDS, adapter="a")
+        prompt = relay.Relay.prompt
+
+        def replacing_it(self):  # once the last hop has its own, and before the first has
+            return prompt(self), parts[0].add_adapter("a", tmp_path / "other")
+
+        with monkeypatch.context() as patch, pytest.raises(jaxllm.InvalidArgument, match="it was replaced"):
+            patch.setattr(relay.Relay, "prompt", lambda self: replacing_it(self)[0])
+            next(stream)
         chain.add_adapter("a", "one")
         expected = through(parts[2].stream(IDS, adapter="a", **GREEDY))
         assert through(chain.stream(IDS, adapter="a", route=route, **GREEDY), last.stop) == expected

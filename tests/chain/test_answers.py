@@ -187,6 +187,32 @@ def test_a_small_server_limits_the_context_and_evicts(tiny_llama, serve, join, p
     assert evictions
 
 
+def test_a_stream_that_is_not_read_gives_up_its_pages_and_goes_on_later(tiny_llama, serve, join, part, monkeypatch):
+    monkeypatch.setattr(relay, "_PATIENCE", 0.2)
+    prompts, options = [IDS[:10], IDS[1:11]], {"max_tokens": 30, "seed": 3, "ignore_eos": True}
+    with load(tiny_llama, "0:2", kv_cache_tokens=48, max_context=40) as small:
+        chain = join(serve(small), serve("2:4"), timeout=50)
+        chunks = zip(*(chain.stream(prompt, **options) for prompt in prompts), strict=True)
+        found = [[token for chunk in own for token in chunk.token_ids] for own in zip(*chunks, strict=True)]
+    assert found == [part("0:4").generate(prompt, **options).token_ids for prompt in prompts]
+
+
+def test_a_full_queue_refuses_only_answers_that_have_not_begun(serve, join, part, monkeypatch):
+    first, last, spare = serve("0:2"), serve("2:4"), serve("1:4")
+    chain, options = join(first, last), {"max_tokens": 8, "seed": 3, "ignore_eos": True}
+    chunks = [next(stream := chain.stream(IDS, **options))]
+    monkeypatch.setattr(last.engine, "_max_queue", -1000)
+    with pytest.raises(jaxllm.Overloaded):
+        chain.generate(IDS)
+    expected = part("0:4").generate(IDS, **options).token_ids
+    assert [token for chunk in [*chunks, *stream] for token in chunk.token_ids] == expected
+
+    chunks = [next(stream := join(first, last, spare).stream(IDS, route=[first.address, last.address], **options))]
+    monkeypatch.undo()  # the server that was overloaded is good again
+    spare.stop()
+    assert [token for chunk in [*chunks, *stream] for token in chunk.token_ids] == expected
+
+
 @pytest.mark.slow
 def test_long_rope(tmp_path, serve, join, monkeypatch):
     monkeypatch.setattr(relay, "_PIECE_BYTES", 8 * 72 * 4)

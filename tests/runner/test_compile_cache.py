@@ -5,6 +5,10 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+import jaxllm
+from jaxllm.engine.step import Output
+from jaxllm.runner.device import HEADS
+
 
 @pytest.fixture
 def cache(llm, tmp_path):
@@ -42,3 +46,12 @@ def test_a_damaged_entry_is_replaced(cache, damage):
     written = entry.stat().st_mtime_ns
     start()
     assert entry.stat().st_mtime_ns == written
+
+
+def test_a_program_s_text_shows_the_arguments_that_it_does_not_use(tiny_llama):
+    """The text is its key among the kept programs, and a kept program checks every argument."""
+    texts = set()
+    for rules in (None, {"mlp": "None"}):
+        with jaxllm.LLM(tiny_llama, mesh="1x2", partition_rules=rules) as llm:
+            texts.add(llm._runner._trace(HEADS[Output.LOGITS]).lower().as_text())
+    assert len(texts) == 2

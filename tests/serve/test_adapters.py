@@ -113,6 +113,18 @@ def test_batch_lines_and_the_flag_pick_an_adapter(cluster, local, tmp_path):
         assert "there is no adapter 'none'" in results.pop(2)["error"]
         texts = [(r["response"]["body"] if "response" in r else r)["choices"][0]["text"] for r in results]
         assert texts == [default, adapted, adapted, default]
+    flags = [str(tmp_path / "jobs"), str(tmp_path / "none"), "--server", cluster.leader.address, "--adapter=typo"]
+    assert "--adapter is 'typo', but the server has ['first']" in str(
+        CliRunner().invoke(batch.command, flags).exception
+    )
+    assert not (tmp_path / "none").read_text()
+
+
+def test_a_batch_on_some_layers_is_no_fault_of_its_jobs(tiny_llama, tmp_path):
+    (tmp_path / "jobs").write_text('{"prompt": "Hi"}\n')
+    flags = [str(tmp_path / "jobs"), str(tmp_path / "results"), f"--model={tiny_llama}", "--layers=0:2"]
+    assert "needs every layer" in str(CliRunner().invoke(batch.command, flags).exception)
+    assert not (tmp_path / "results").read_text()
 
 
 def test_beside_a_prompt_adapter_is_a_name_or_else_a_source_to_merge(local, tiny_llama, home):
@@ -120,7 +132,15 @@ def test_beside_a_prompt_adapter_is_a_name_or_else_a_source_to_merge(local, tiny
     options = {"model": tiny_llama, "dtype": "float32", "max_step_tokens": 4, **GREEDY}
     assert jaxllm.generate("Hello", adapters={"a": first}, adapter="a", **options).text == expected
     assert jaxllm.generate("Hello", adapter=first, **options).text == expected
+    arrays = {name: x.copy() for name, x in load_file(home / "first/adapter_model.safetensors").items()}
+    jaxllm.generate("Hello", adapters={"a": arrays}, adapter="a", **options)
+    for array in arrays.values():
+        array[:] = 0
+    plain = local.generate("Hello", **GREEDY).text
+    assert jaxllm.generate("Hello", adapters={"a": arrays}, adapter="a", **options).text == plain
     jaxllm.unload()
+    with pytest.raises(InvalidArgument, match="name it in each request"):
+        jaxllm.LLM(tiny_llama, adapters={"a": first}, adapter="a")
     flags = [f"--model={tiny_llama}", "--dtype=float32", "--max-step-tokens=4", "--max-tokens=8", "--temperature=0"]
     for own in ([f"--adapters=a={first}", "--adapter=a"], [f"--adapter={first}"]):
         printed = CliRunner().invoke(generate.command, ["Hello", "--ignore-eos", *flags, *own]).stdout_bytes

@@ -23,9 +23,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from huggingface_hub import close_session, constants, hf_hub_download, scan_cache_dir, try_to_load_from_cache
 
 from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.options import Options
+from jaxllm.runner.opening import open_model
 from jaxllm.weights import mirror
 from jaxllm.weights.locate import open_folder, open_source
 from jaxllm.weights.source import Slice
+from tests import tiny
 from tests.weights.file_server import COMMIT, REPO, FileServer, use_hub
 from tests.weights.folders import assert_holds, random_tensors, whole, write_folder
 
@@ -88,6 +91,14 @@ def test_nearly_all_of_a_file_brings_the_whole_and_fills_one_bar(server, weights
     assert Path(try_to_load_from_cache(REPO, FILE, constants.HF_HUB_CACHE)).is_symlink()
     assert bar.call_count == 1 and sum(steps) == len(weights)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_model_s_identity_downloads_no_weights(server, tmp_path):
+    """A leader takes it, and holds none. Loading would compare this head with the embedding."""
+    folder = server.folders[COMMIT] = tiny.write_model(tmp_path / "tied", tiny.LLAMA, vocab_size=20_000)
+    (folder / "config.json").write_text(json.dumps(tiny.LLAMA | {"vocab_size": 20_000, "tie_word_embeddings": True}))
+    assert open_model(Options(REPO)).intake(None, 8).identity()["revision on the hub"] == COMMIT
+    assert server.bytes_sent(FILE) < (folder / FILE).stat().st_size / 20
 
 
 def test_other_shards_are_not_touched(server, tmp_path):

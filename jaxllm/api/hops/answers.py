@@ -24,6 +24,8 @@ def generate(given: pb.GenerateRequest, trip: Trip) -> Replies:
     if not request.sampling.HasField("seed"):
         request.sampling.seed = secrets.randbits(63)
     trip.start_clock()
+    if request.sampling.adapter:
+        request.sampling.adapter = trip.exactly(request.sampling.adapter)
     route = trip.route()
     while len(route) == 1:
         try:
@@ -49,6 +51,8 @@ def generate(given: pb.GenerateRequest, trip: Trip) -> Replies:
 
 def embed(request: pb.EmbedRequest, trip: Trip) -> pb.EmbedResponse:
     trip.start_clock()
+    if request.adapter:
+        request.adapter = trip.exactly(request.adapter)
     route = trip.route()
     while len(route) == 1:
         try:

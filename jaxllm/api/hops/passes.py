@@ -30,7 +30,7 @@ def joined(before: list[np.ndarray], outputs: list[np.ndarray], whole: Pass) -> 
 
 def run_pass(whole: Pass, trip: Trip) -> list[np.ndarray]:
     trip.start_clock()
-    count = len(trip.all_layers)
+    count, whole = len(trip.all_layers), replace(whole, adapter=whole.adapter and trip.exactly(whole.adapter))
     route = trip.route(range(count, count) if whole.head else whole.layers)
     if whole.grad is None:
         return _forward(trip, route, whole, own_copy(whole.x))

@@ -71,7 +71,7 @@ class Peers:
     def quickest(self, layers: range, unfit: Collection[str] = ()) -> list[Hop] | None:
         with self._changed:
             self._ask_again()
-            return quickest(self._serving(unfit), layers)
+            return quickest(self.serving(unfit), layers)
 
     def wait_for_route(
         self, layers: range, unfit: Collection[str], patience: Patience, check: Callable[[], None]
@@ -118,7 +118,7 @@ class Peers:
             self._changed.wait_for(lambda: not any(member.asking for member in members))
             if wrong := next((m.problem for m in members if isinstance(m.problem, InvalidArgument)), None):
                 raise wrong.copy()
-            if self.layers and quickest(self._serving(), self.layers):
+            if self.layers and quickest(self.serving(), self.layers):
                 break
             if not any(member.loading for member in members) or time.monotonic() >= patience.until:
                 kind = Unavailable if any(member.problem for member in members) else InvalidArgument
@@ -129,11 +129,11 @@ class Peers:
             if member.problem:
                 log.warning("the chain starts without one of its servers: %s", member.problem)
 
-    def _serving(self, unfit: Collection[str] = ()) -> list[Peer]:
+    def serving(self, unfit: Collection[str] = ()) -> list[Peer]:
         return [m.peer for m in self._members.values() if m.peer and not m.problem and m.address not in unfit]
 
     def _gap(self, layers: range, unfit: Collection[str] = ()) -> str:
-        missing = gaps([peer.layers for peer in self._serving(unfit)], layers)
+        missing = gaps([peer.layers for peer in self.serving(unfit)], layers)
         problem = f"no server holds layers {missing}" if self.layers else "no server of the chain is serving"
         reasons = [str(member.problem) for member in self._members.values() if member.problem]
         reasons += [f"{address} has refused the request" for address in unfit]

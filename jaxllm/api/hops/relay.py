@@ -4,6 +4,7 @@ The client keeps all that it has sent to each hop. If one fails, those that take
 the other hops go on as they were: each takes only the tokens that it has not seen.
 """
 
+import time
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from jaxllm.engine.passes import Pass
 from jaxllm.engine.relay import EVICTED
 
 _PIECE_BYTES = 2**22  # of hidden states in one message
+_PATIENCE = 5.0  # seconds for which an idle session keeps pages that another needs
 
 
 class _Leg:
@@ -59,7 +61,8 @@ class Relay:
         self._trip, self._opening, self._ending = trip, opening, ending
         self._legs = [_Leg(trip, hop) for hop in route]
         self._inputs: list[np.ndarray] = []  # of the calls that succeeded
-        self._length = 0
+        self._length, self._patience = 0, _PATIENCE
+        self._returned = time.monotonic()
         runtime = route[0].peer.runtime
         self._piece, self._short_length = max(_PIECE_BYTES // (4 * runtime.hidden_size), 1), runtime.short_length
 
@@ -73,17 +76,18 @@ class Relay:
 
     def run(self, one: Pass) -> Any:
         """The next tokens' outputs, or with an ending its reply. If it raises, the sequence is as it was."""
-        length = self._length + len(one.x)
+        length, hurried = self._length + len(one.x), time.monotonic() - self._returned < self._patience / 2
         try:
             if self._length <= self._short_length < length and self._length:  # all keys change with LongRoPE's factors
                 self.close()
             while (result := self._try(one, length)) is None:
                 self.close()
+                self._patience *= 2 if hurried else 1  # so that in the end it outlasts the other hops, however slow
         except BaseException:
             self.close()
             raise
         self._inputs.append(one.x)
-        self._length = length
+        self._length, self._returned = length, time.monotonic()
         self._trip.progressed()
         return result if self._ending else [output[-len(one.x) :] for output in result]
 
@@ -118,8 +122,6 @@ class Relay:
 
     def _send(self, leg: _Leg, one: Pass, x: np.ndarray, length: int) -> list[pb.SessionResponse]:
         replies = []
-        if not leg.seen:
-            self._trip.check_adapter(leg.hop, one.adapter)
         for start in range(0, len(x), self._piece):
             forward = wire_arrays.pack_forward(pass_for(leg.hop, one, x[start : start + self._piece]))
             replies.append(self._ask(leg, pb.SessionRequest(forward=forward), length))
@@ -131,7 +133,7 @@ class Relay:
         if leg.call is None:
             request.MergeFrom(self._opening)
             request.relay.MergeFrom(self._ending if self._ending and leg is self._legs[-1] else pb.Relay())
-            request.relay.length = length
+            request.relay.length, request.relay.patience = length, self._patience
             request.relay.max_context = min(request.relay.max_context, leg.hop.peer.max_context)
         return leg.ask(request, self._trip.seconds_left if self._ending else None)
 

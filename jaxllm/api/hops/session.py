@@ -29,6 +29,7 @@ class ChainSession:
                 f"x has the shape {list(one.x.shape)}, but these layers have had {'hidden states' if shape else 'ids'}"
                 f" {['tokens', *shape]} in this session of a chain; keep to one kind, with embed() for ids"
             )
+        one = replace(one, adapter=one.adapter and self._trip.exactly(one.adapter))
         timer = threading.Timer(self._trip.seconds_left or 0, self._trip.hang_up)  # a deadline would end the sessions
         try:
             if self._trip.seconds_left is not None:

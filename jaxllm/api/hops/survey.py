@@ -57,6 +57,8 @@ class Identity:
 
     def admit(self, address: str, status: pb.StatusResponse) -> None:
         facts, who = dict(status.identity.facts), f"{address} ({status.model})"
+        if not status.instance:
+            raise InvalidArgument(f"{who} runs jaxllm {status.version}, which is too old for a chain; upgrade it")
         if not facts:
             raise InvalidArgument(f"{who} cannot tell what its model is; its log has the reason")
         shared = sorted(facts.keys() & self._facts.keys())

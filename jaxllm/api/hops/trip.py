@@ -4,24 +4,22 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from jaxllm.api.hops.peers import Peers
 from jaxllm.api.hops.routes import GivenRoute, Hop
-from jaxllm.api.rpc import inference_pb2 as pb
+from jaxllm.api.hops.survey import ask_status
 from jaxllm.api.rpc.options import FailoverOptions
 from jaxllm.api.rpc.roster import Patience
-from jaxllm.api.rpc.wire import unpack_adapter
-from jaxllm.base.errors import Aborted, InvalidArgument, JaxllmError, Overloaded, Unavailable
-from jaxllm.engine.adapters import NO_ADAPTER
+from jaxllm.base.errors import Aborted, JaxllmError, Overloaded, Unavailable
+from jaxllm.engine.adapters import NO_ADAPTER, OTHER_ADAPTER
 from jaxllm.engine.intake import OTHER_PROMPT
 from jaxllm.engine.passes import check_range
 
 _PAUSE = 0.05  # seconds between two failures with no progress between them
-_OTHER_ADAPTER = "other_adapter"
 # Codes of refusals that another server might not make.
-_UNFIT = (OTHER_PROMPT, NO_ADAPTER, _OTHER_ADAPTER, "context_length_exceeded")
+_UNFIT = (OTHER_PROMPT, NO_ADAPTER, OTHER_ADAPTER, "context_length_exceeded")
 
 
 class Trip:
@@ -33,7 +31,8 @@ class Trip:
         self._deadline = math.inf
         self._patience: Patience | None = None  # since the first failure after its last progress
         self._unfit: set[str] = set()
-        self._adapter: tuple[str, str] | None = None  # the first server to run its adapter, and the checksum there
+        self._adapters: dict[str, str] = {}
+        self._busy: set[str] = set()  # those that were overloaded since its last progress
         self.calls: set[Any] = set()  # gRPC's, that are in progress
         self._cancelled = threading.Event()
 
@@ -58,8 +57,8 @@ class Trip:
         """What takes the place of a hop that failed. It raises the error if that is the request's own."""
         self.check()
         if isinstance(error, Overloaded) or error.code in _UNFIT:
-            self._unfit.add(hop.peer.address)
-            if route := self._peers.quickest(hop.layers, self._unfit):
+            (self._busy if isinstance(error, Overloaded) else self._unfit).add(hop.peer.address)
+            if route := self._peers.quickest(hop.layers, self._unfit | self._busy):
                 return route
         if not isinstance(error, Unavailable):
             raise error
@@ -74,10 +73,10 @@ class Trip:
 
     def progressed(self) -> None:
         self._patience = None
+        self._busy.clear()
 
     @contextmanager
     def calling(self, hop: Hop, method: str, request: Any) -> Iterator[Any]:
-        self.check_adapter(hop, unpack_adapter(request))
         with hop.peer.connection.translating_errors():
             call = hop.peer.connection.start(method, request, self.seconds_left)
             try:
@@ -92,17 +91,15 @@ class Trip:
             reply = call.result()
         return reply
 
-    def check_adapter(self, hop: Hop, name: str | None) -> None:
-        """A name must stand for the same factors at every hop. If a server lacks it, that server will say so."""
-        adapters = self.call(hop, "Status", pb.StatusRequest()).adapters if name else ()
-        for checksum in (adapter.checksum for adapter in adapters if adapter.name == name):
-            first, known = self._adapter = self._adapter or (hop.peer.address, checksum)
-            if checksum != known:
-                raise InvalidArgument(
-                    f"the adapter {name!r} at {hop.peer.address} is not the one that {first} ran; add one to both",
-                    param="adapter",
-                    code=_OTHER_ADAPTER,
-                )
+    def exactly(self, name: str) -> str:
+        """An adapter's name with its checksum, so that no two hops run different factors. It is asked for once."""
+        for peer in () if "#" in name or name in self._adapters else self._peers.serving():
+            with suppress(Unavailable):
+                status = ask_status(peer.connection)
+                if checksum := next((one.checksum for one in status.adapters if one.name == name), None):
+                    self._adapters[name] = f"{name}#{checksum}"
+                    break
+        return self._adapters.get(name, name)  # if none has it, the first hop says so
 
     def watch(self, call: Any) -> None:
         self.calls.add(call)

@@ -346,18 +346,20 @@ class SessionRequest(_message.Message):
     def __init__(self, forward: _Optional[_Union[ForwardRequest, _Mapping]] = ..., timeout: _Optional[float] = ..., idle_timeout: _Optional[float] = ..., relay: _Optional[_Union[Relay, _Mapping]] = ...) -> None: ...
 
 class Relay(_message.Message):
-    __slots__ = ("length", "priority", "generate", "embed", "max_context")
+    __slots__ = ("length", "priority", "generate", "embed", "max_context", "patience")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     GENERATE_FIELD_NUMBER: _ClassVar[int]
     EMBED_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    PATIENCE_FIELD_NUMBER: _ClassVar[int]
     length: int
     priority: int
     generate: GenerateRequest
     embed: EmbedRequest
     max_context: int
-    def __init__(self, length: _Optional[int] = ..., priority: _Optional[int] = ..., generate: _Optional[_Union[GenerateRequest, _Mapping]] = ..., embed: _Optional[_Union[EmbedRequest, _Mapping]] = ..., max_context: _Optional[int] = ...) -> None: ...
+    patience: float
+    def __init__(self, length: _Optional[int] = ..., priority: _Optional[int] = ..., generate: _Optional[_Union[GenerateRequest, _Mapping]] = ..., embed: _Optional[_Union[EmbedRequest, _Mapping]] = ..., max_context: _Optional[int] = ..., patience: _Optional[float] = ...) -> None: ...
 
 class SessionResponse(_message.Message):
     __slots__ = ("forward", "error_code", "error", "param", "code", "prompt_token_ids", "generate", "embed")

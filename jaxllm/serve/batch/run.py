@@ -15,6 +15,7 @@ from typing import Any
 from jaxllm.api.rpc.outcomes import Unauthenticated
 from jaxllm.base.errors import InvalidArgument, JaxllmError, Overloaded, as_jaxllm_error
 from jaxllm.base.progress import progress
+from jaxllm.engine.intake import NOT_HELD
 from jaxllm.serve.batch.files import Job, Results
 from jaxllm.serve.batch.native import native_failure, native_work, warn_of_columns
 from jaxllm.serve.batch.openai import is_openai, model_named, openai_failure, openai_work
@@ -47,7 +48,9 @@ def run_jobs(
     """
     warn_of_columns([job.request for job in jobs if not job.error and not is_openai(job.request)])
     others = {model_named(job.request) for job in jobs if not job.error} - {None, name}
-    adapters = model.adapters if others else []
+    adapters = model.adapters if others or "adapter" in defaults else []
+    if "adapter" in defaults and defaults["adapter"] not in adapters:
+        raise InvalidArgument(f"--adapter is {defaults['adapter']!r}, but the server has {adapters or 'no adapters'}")
     statuses: Counter[str] = Counter()
     ended: queue.SimpleQueue = queue.SimpleQueue()
     pool, in_flight = ThreadPoolExecutor(_IN_FLIGHT), 0
@@ -118,6 +121,7 @@ def _answer(task: Callable[[], Any]) -> Any:
         except Unauthenticated:
             raise
         except Exception as error:
-            if isinstance(own := as_jaxllm_error(error), InvalidArgument) or own.code == JaxllmError.code:
+            own = as_jaxllm_error(error)
+            if (isinstance(own, InvalidArgument) and own.code != NOT_HELD) or own.code == JaxllmError.code:
                 return own
             raise

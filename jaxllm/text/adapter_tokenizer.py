@@ -21,7 +21,7 @@ def has_own_text(adapter: Files) -> bool:
 
 
 def load_adapted_tokenizer(model: Files, adapters: Sequence[Files], chat_template: str | None) -> Tokenizer | None:
-    """The vocabulary, the special tokens and the templates are each the last adapter's that has them, or the model's."""
+    """The vocabulary, the special tokens and the templates each come from the last that has them, the model first."""
     files = templates = model
     for adapter in adapters:
         files, templates = _over(files, adapter), adapter if _has_template(adapter) else templates

@@ -13,7 +13,7 @@ import numpy as np
 import jaxllm
 from benchmarks.models import FORMATS, MODELS, load
 from benchmarks.pairs import Ratio, in_turn
-from jaxllm.weights.lowrank import adaptable_shapes
+from jaxllm.weights.factors import adaptable_shapes
 
 
 def random_adapter(llm: jaxllm.LLM, rank: int, seed: int) -> dict[str, np.ndarray]:

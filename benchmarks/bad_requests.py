@@ -154,7 +154,9 @@ def _bad_field(message, field, rng):
     if field.is_repeated and field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
         for count in (rng.randint(21_000, 30_000), rng.randint(10**6, 4 * 10**6)):
             if field.message_type and field.message_type.GetOptions().map_entry and count < 10**6:
-                yield f"{count} keys", alone(**{field.name: dict.fromkeys(range(count), 0)}).SerializeToString()
+                of_arrays = field.message_type.fields_by_name["value"].message_type
+                entries = {str(key): {} for key in range(count)} if of_arrays else dict.fromkeys(range(count), 0)
+                yield f"{count} keys", alone(**{field.name: entries}).SerializeToString()
             else:
                 yield f"{count} empty entries", _sized(number, b"") * count
     elif field.is_repeated:

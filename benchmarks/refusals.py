@@ -133,8 +133,9 @@ def run(server, seed=0):
         process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + CAP,) * 2)
         for cases in (json_cases(TEXT, rng), json_cases(CHAT, rng), other_bad_cases()):
             yield from (measure("HTTP", case, lambda case: 400 <= status(case) < 500) for case in cases)
+        refusals = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED
         for case in grpc_cases(width, rng):
-            yield measure("gRPC", case, lambda case: grpc_status(channel, case) == grpc.StatusCode.INVALID_ARGUMENT)
+            yield measure("gRPC", case, lambda case: grpc_status(channel, case) in refusals)
         for case in json_cases("batch", rng):
             jobs.write_bytes(case.data)
             yield measure("batch", case, job_fails, pid="self")

@@ -7,6 +7,8 @@ import numpy as np
 from jaxllm.base.arrays import named_dtype
 from jaxllm.kernels import blocks, imported, mxfp4
 
+RANK_STEP = 4  # the room for an adapter's rank is a multiple of this
+
 
 @dataclass(frozen=True, repr=False)
 class Format:

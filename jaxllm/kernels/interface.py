@@ -9,7 +9,6 @@ import numpy as np
 from jaxllm.kernels.formats import Layout
 
 SMALL_STEP = 256  # tokens. Up to here a GPU is bound by reading the weights, and past it by arithmetic
-RANK_STEP = 4
 
 
 @jax.tree_util.register_dataclass

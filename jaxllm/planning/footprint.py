@@ -15,8 +15,8 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.declarations import Declaration
 from jaxllm.models.registry import build_model
 from jaxllm.weights.declared import declared_tensors
+from jaxllm.weights.factors import adaptable, factor_format, stack_bytes
 from jaxllm.weights.formats import Formats, Stack, plan_formats
-from jaxllm.weights.lowrank import adaptable, factor_format, stack_bytes
 from jaxllm.weights.slicing import column_split, slot_count, slot_layout
 
 

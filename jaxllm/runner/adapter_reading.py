@@ -14,7 +14,7 @@ from jaxllm.models.registry import build_model
 from jaxllm.text.adapter_tokenizer import has_own_text, load_adapted_tokenizer
 from jaxllm.weights.adapter import read_factors
 from jaxllm.weights.adapter_config import open_adapter
-from jaxllm.weights.lowrank import match_factors
+from jaxllm.weights.factors import match_factors
 from jaxllm.weights.source import Source
 
 

@@ -10,7 +10,8 @@ from jax import lax
 from jaxllm.engine.step import Factors, Limits
 from jaxllm.kernels.formats import BFLOAT16
 from jaxllm.runner.network import Network
-from jaxllm.weights.lowrank import Stacks, abstract_stacks, arrange, factor_format
+from jaxllm.weights.factors import factor_format
+from jaxllm.weights.lowrank import Stacks, abstract_stacks, arrange
 
 
 def abstract_adapters(network: Network, limits: Limits) -> Stacks:

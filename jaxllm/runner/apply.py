@@ -28,6 +28,7 @@ from jaxllm.runner.network import Network
 from jaxllm.runner.program import own_settings, specs_of
 from jaxllm.runner.trainable import Floats, Weights, rounded
 from jaxllm.weights import lowrank
+from jaxllm.weights.factors import match_factors
 from jaxllm.weights.named import Named, arrangements
 from jaxllm.weights.params import Params
 
@@ -92,7 +93,7 @@ class PureModel:
         self._check_input(embeddings)
         self._check_params(params)
         if adapter is not None:
-            lowrank.match_factors(self._network.model, adapter)
+            match_factors(self._network.model, adapter)
         return self._compiled(dict(params), embeddings, None if adapter is None else dict(adapter))
 
     def _apply(self, params: Any, x: jax.Array, adapter: Mapping[str, Any] | None) -> jax.Array:
@@ -106,7 +107,7 @@ class PureModel:
         """Only of the parameters that it changes."""
         model = self._network.model
         whole = NamedSharding(self._network.mesh, PartitionSpec())  # so that a gradient is placed like a new adapter
-        factors = lowrank.match_factors(model, lax.with_sharding_constraint(arrays, whole))
+        factors = match_factors(model, lax.with_sharding_constraint(arrays, whole))
         rank = max((len(a) for a, _ in factors.values()), default=1)
         stacks: dict[str, Any] = lowrank.arrange(model, self._network.plan, factors, rank, jnp)
         return {name: replace(stack, ranks=None) for name, stack in stacks.items() if stack.ranks.any()}

@@ -5,20 +5,23 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.kernels.formats import FLOAT32, FORMATS, INT4, INT4_OFFSET, INT4_SYMMETRIC, INT8, Format
-from jaxllm.models.decoder import Decoder
 from jaxllm.models.registry import build_model
 from jaxllm.weights.adapter_config import MERGE, AdapterConfig, open_adapter
 from jaxllm.weights.declared import DeclaredTensor, declared_tensors
+from jaxllm.weights.factors import Factors, adaptable_shapes
 from jaxllm.weights.folder import Folder
-from jaxllm.weights.lowrank import Factors, adaptable_shapes
 from jaxllm.weights.pretrained import Pretrained
 from jaxllm.weights.source import Slice
 from jaxllm.weights.tensors import SavedTensors, Tensors
+
+if TYPE_CHECKING:
+    from jaxllm.models.decoder import Decoder
 
 _NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.base_layer)?\.(?P<part>weight|bias"
@@ -125,7 +128,7 @@ def saved_tensors(tensors: Tensors) -> SavedTensors:
     return saved
 
 
-def read_factors(folder: Folder, model: Decoder, model_name: str) -> Factors:
+def read_factors(folder: Folder, model: "Decoder", model_name: str) -> Factors:
     """For an adapter that is kept apart from the weights. Its scale goes into B."""
     config, file, factors, shapes = AdapterConfig(folder), _AdapterFile(folder), {}, adaptable_shapes(model)
     changes = _read_changes(file, config, model, model_name)
@@ -143,7 +146,7 @@ def read_factors(folder: Folder, model: Decoder, model_name: str) -> Factors:
     return factors
 
 
-def _read_changes(file: _AdapterFile, config: AdapterConfig, model: Decoder, model_name: str) -> dict[str, _Change]:
+def _read_changes(file: _AdapterFile, config: AdapterConfig, model: "Decoder", model_name: str) -> dict[str, _Change]:
     declared, changes, vocabulary = declared_tensors(model), dict[str, _Change](), model.vocabulary
     declared.setdefault(vocabulary.head_name, declared[vocabulary.embedding_name])
     for name in file.names():

@@ -10,7 +10,7 @@ from jaxllm.base.adapter_options import MAX_ADAPTER_RANK
 from jaxllm.base.declare import integer, refuse
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.models.decoder import Decoder
-from jaxllm.weights.lowrank import adaptable, adaptable_shapes
+from jaxllm.weights.factors import adaptable, adaptable_shapes
 
 
 def fresh_adapter(

@@ -188,8 +188,8 @@ def test_a_small_server_limits_the_context_and_evicts(tiny_llama, serve, join, p
 
 
 def test_a_stream_that_is_not_read_gives_up_its_pages_and_goes_on_later(tiny_llama, serve, join, part, monkeypatch):
-    monkeypatch.setattr(relay, "_PATIENCE", 0.2)
-    prompts, options = [IDS[:10], IDS[1:11]], {"max_tokens": 30, "seed": 3, "ignore_eos": True}
+    monkeypatch.setattr(relay, "_PATIENCE", 0.01)
+    prompts, options = [IDS[:10], IDS[1:11]], {"max_tokens": 12, "seed": 3, "ignore_eos": True}
     with load(tiny_llama, "0:2", kv_cache_tokens=48, max_context=40) as small:
         chain = join(serve(small), serve("2:4"), timeout=50)
         chunks = zip(*(chain.stream(prompt, **options) for prompt in prompts), strict=True)

@@ -272,6 +272,7 @@ def test_results_of_plain_batch_are_resumed_and_other_files_are_left_alone(jobs,
     assert (out / "a.jsonl").read_text() == "my notes" and tokens(out / "b.jsonl") == [counted(1, 1), counted(2, 3)]
 
 
+@pytest.mark.filterwarnings("ignore:os.fork")
 def test_a_full_disk_is_waited_out(jobs, start):
     write(jobs / "a.jsonl", lengths(100))
     limit = resource.RLIMIT_FSIZE
@@ -301,6 +302,7 @@ def test_a_job_that_always_times_out_does_not_hold_up_the_folder(jobs, drain, mo
     assert "3 tries in a row" in read(jobs / "results/a.jsonl")[0]["error"]
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down_or_dies_is_waited_for(jobs, start, tiny_llama):
     port, results = free_port(), jobs / "results/a.jsonl"
     write(jobs / "a.jsonl", [*lengths(1), {"prompt": [5], "max_tokens": 500}])

@@ -48,6 +48,7 @@ GOOD = [
     *(messages.Signalled(15), messages.Dismissed(Failed("a")), messages.Attach("a"), messages.FreePort(1)),
     *(messages.Compiling(True), messages.Inquiry(), messages.Following(1)),
     messages.Draft(STEP),
+    messages.LoadAdapter(0, {"a": (np.ones((1, 2), np.float32), np.ones((2, 1), np.float32))}),
     *(messages.Collect(True), messages.Ready(Limits(1, 2, 3, 4), Description("1x1", "xla", "cpu", None))),
     *(
         messages.Surveyed({1: Link(0.1, 9.0)}),

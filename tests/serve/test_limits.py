@@ -41,7 +41,10 @@ def test_grpc(server, seed):
         statuses = {
             str(case): grpc_status(channel, case) for case in grpc_cases(tiny.LLAMA["hidden_size"], random.Random(seed))
         }
-    assert {case: status for case, status in statuses.items() if status != grpc.StatusCode.INVALID_ARGUMENT} == {}
+    others = {
+        case.split()[0]: status for case, status in statuses.items() if status != grpc.StatusCode.INVALID_ARGUMENT
+    }
+    assert others == dict.fromkeys(("AddAdapter", "RemoveAdapter"), grpc.StatusCode.PERMISSION_DENIED)  # if they parse
     assert {case.split()[0] for case in statuses} == {method.name for method in INFERENCE.methods}
 
 

@@ -1,6 +1,5 @@
 """A session as one hop of a chain."""
 
-import math
 from functools import partial
 
 from jaxllm.api.rpc import inference_pb2 as pb
@@ -67,6 +66,6 @@ async def open_relay(call: Call, relay: pb.Relay, pinned: Pinned) -> Ending | No
         call.received(size)
         chat = bool(relay.generate.messages or relay.embed.messages)
         ending = await call.work(partial(Ending, intake, relay), chat=chat)
-    pinned.patience = real(0, math.inf)("relay.patience", relay.patience)
+    pinned.patience = real(0, 1e9)("relay.patience", relay.patience)
     pinned.replayable, pinned.expected, pinned.priority = True, relay.length, relay.priority
     return ending

@@ -50,9 +50,8 @@ def arrange(model: Decoder, plan: ShardPlan, factors: Factors, rank: int, xp: An
             ranks.append([len(a) for a, _ in pairs])
         down = pick(xp, xp.stack(downs, axis=1), axis_sources(columns, plan), 3)
         up = pick(xp, xp.concatenate(ups, axis=2), row_sources(declaration, plan), 2)
-        return LowRank(
-            down[:, None], up[:, None], np.array(ranks, np.int32).T[:, None], fused_widths(declaration, plan)
-        )  # type: ignore[arg-type]
+        used: Any = np.array(ranks, np.int32).T
+        return LowRank(down[:, None], up[:, None], used[:, None], fused_widths(declaration, plan))
 
     return {declaration.name: stack(declaration) for declaration in _held(model, plan)}
 

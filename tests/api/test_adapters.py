@@ -223,6 +223,9 @@ def test_quantized_weights_equal_peft_on_the_same_rounded_weights(tiny_llama, tr
         declared = re.sub(r"\.\d+\.", ".{}.", name.removeprefix("model.").replace(".base_layer", ""))
         if (format := formats.get(declared)) and format.quantized:
             weight.data = torch.tensor(format.decode(format.encode(weight.detach().numpy()), weight.shape[1]))
+        elif "lora_" in name:  # the engine holds A, and B with its scale, as bfloat16
+            scale = 1.5 if "lora_B" in name else 1
+            weight.data = (weight * scale).bfloat16().float() / scale
     with torch.no_grad():
         expected = model(torch.tensor([IDS])).logits[0].numpy()
         with model.disable_adapter():

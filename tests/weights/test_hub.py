@@ -22,13 +22,16 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from huggingface_hub import close_session, constants, hf_hub_download, scan_cache_dir, try_to_load_from_cache
 
+import jaxllm
 from jaxllm.base.errors import InvalidArgument, Unavailable
 from jaxllm.base.options import Options
 from jaxllm.runner.opening import open_model
+from jaxllm.serve.adapters import AdapterUpdates
 from jaxllm.weights import mirror
 from jaxllm.weights.locate import open_folder, open_source
 from jaxllm.weights.source import Slice
 from tests import tiny
+from tests.weights.adapters import IDS, train
 from tests.weights.file_server import COMMIT, REPO, FileServer, use_hub
 from tests.weights.folders import assert_holds, random_tensors, whole, write_folder
 
@@ -375,3 +378,13 @@ assert not {{"jax", "orbax", "torch", "tensorstore"}} & set(sys.modules)
     environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home"), "HF_TOKEN": "hf_test"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.strip() == str(tmp_path / "home/hub/models--org--model/snapshots" / COMMIT / "config.json")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_from_the_hub_for_a_script_and_for_a_server_s_caller(server, tiny_llama, tmp_path):
+    expected = train(tiny_llama, tmp_path / "lora", target_modules=["q_proj", "down_proj"])
+    server.folders[COMMIT] = tmp_path / "lora"
+    with jaxllm.LLM(tiny_llama, adapters={"own": REPO}, dtype="float32") as llm:
+        AdapterUpdates(["hub"], "tiny").add(llm._engine, "remote", REPO)
+        for name in ("own", "remote"):
+            np.testing.assert_allclose(llm.logits(IDS, adapter=name), expected, atol=1e-4)

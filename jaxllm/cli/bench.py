@@ -1,13 +1,19 @@
 """jaxllm bench"""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import click
 
 from jaxllm.api.client import Client
+from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.options import Options
+from jaxllm.base.progress import progress
 from jaxllm.base.sizes import format_size
+from jaxllm.cli.checks import suite
+from jaxllm.cli.checks.parts import Row
+from jaxllm.cli.checks.report import make_report, markdown
 from jaxllm.cli.flags import flags, given
 from jaxllm.cli.measure import PERCENTILES, Workload, measure, measure_server
 from jaxllm.cli.target import Target, target_flags
@@ -16,13 +22,20 @@ from jaxllm.cli.target import Target, target_flags
 @click.command()
 @click.argument("positional", metavar="[MODEL]", required=False)
 @flags(Workload)
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Verify this machine's devices and kernels, with no model, and print a report for a bug tracker.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @target_flags(skip=("prefix_cache", "chat_template", "speculate", "draft_model"))
-def command(positional: str | None, as_json: bool, **values: Any) -> None:
+def command(positional: str | None, check: bool, as_json: bool, **values: Any) -> int:
     """Measure prefill, decode and latency under load on this machine, without the prefix cache or speculation.
 
     With --server, measure that server as it is set up.
     """
+    if check:
+        return _check(positional, as_json, values)
     target, work = Target.read(values, positional), Workload(**given(Workload, values))
     with target.open(prefix_cache=False, speculate=False) as model:
         if isinstance(model, Client):
@@ -30,6 +43,23 @@ def command(positional: str | None, as_json: bool, **values: Any) -> None:
         else:
             result = measure(model, Options(**target.arguments), work)
     click.echo(json.dumps(result, indent=2) if as_json else _report(result))
+    return 0
+
+
+def _check(model: str | None, as_json: bool, values: dict[str, Any]) -> int:
+    kernels = Options(kernels=values.pop("kernels") or "auto").kernels
+    stray = [f"--{name.replace('_', '-')}" for name, value in values.items() if value not in (None, ())]
+    if model or stray:
+        raise InvalidArgument(
+            f"{stray[0] if stray else 'a model'} has no effect with --check, which brings its own models and takes "
+            "only --kernels and --json; leave one of them out"
+        )
+    rows: list[Row] = []
+    with progress("Checking"):
+        suite.check(kernels, rows.append)
+    report = make_report(rows)
+    click.echo(json.dumps(asdict(report), indent=2) if as_json else markdown(report))
+    return 0 if report.passed else 1
 
 
 def _report(result: dict[str, Any]) -> str:

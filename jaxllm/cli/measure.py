@@ -3,7 +3,6 @@
 import secrets
 import statistics
 import time
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +14,10 @@ from jaxllm.api.llm import LLM
 from jaxllm.api.methods import Methods
 from jaxllm.base.declare import check_fields, integer, option
 from jaxllm.base.errors import InvalidArgument, Unavailable
-from jaxllm.base.host import usable_cores
 from jaxllm.base.mesh_shape import TENSOR, MeshShape
 from jaxllm.base.options import Options, public_name
 from jaxllm.base.progress import progress
+from jaxllm.cli.checks.ceilings import read_rate
 from jaxllm.planning.capacity import plan_model, shares
 from jaxllm.weights.adapter import saved_tensors
 
@@ -112,21 +111,10 @@ def _rates(model: Methods, work: Workload, vocab_size: int) -> dict[str, Any]:
 
 def memory_bandwidth(llm: LLM, threads: int | None) -> float:
     """Bytes per second that a plain reduction reads, on the cores or devices that work on one token at a time."""
-    import jax
-
     from jaxllm.mesh.devices import free_memory
 
     device, size = llm.mesh.local_devices[0], min(_PROBE_BYTES, free_memory(llm.mesh) // 2)
-    if device.platform != "cpu":
-        array, total = jax.numpy.ones(size // 4, np.float32, device=device), jax.jit(jax.numpy.sum)
-        calls = 20  # queued together, so that launching them hides behind the work
-        best = min(timeit.repeat(lambda: jax.block_until_ready([total(array) for _ in range(calls)]), number=1))
-        return calls * array.nbytes * llm.mesh.shape[TENSOR] / best
-    threads = threads or usable_cores()
-    with ThreadPoolExecutor(threads) as pool:  # NumPy lets go of the interpreter's lock
-        parts = list(pool.map(lambda _: np.ones(size // threads // 4, np.uint32), range(threads)))
-        best = min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1))
-    return sum(part.nbytes for part in parts) / best
+    return read_rate(device, size, threads) * (1 if device.platform == "cpu" else llm.mesh.shape[TENSOR])
 
 
 def _under_load(model: Methods, prompts: np.ndarray, work: Workload, options: dict[str, Any]) -> dict[str, Any]:

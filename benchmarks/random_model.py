@@ -67,8 +67,8 @@ def _tensors(config: dict) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield "lm_head.weight", (vocab, hidden)
 
 
-def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]], deviation: float) -> None:
-    """The safetensors library wants all tensors in memory at once, so the file is written here."""
+def safetensors_header(shapes: dict[str, tuple[int, ...]]) -> tuple[bytes, int]:
+    """What comes before some bfloat16 tensors in their file, and their size. The library wants them all in memory."""
     entries: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
@@ -76,12 +76,17 @@ def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]], deviation: fl
         entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header, end
+
+
+def _write_weights(path: Path, shapes: dict[str, tuple[int, ...]], deviation: float) -> None:
+    header, end = safetensors_header(shapes)
     rng = np.random.default_rng(0)
     # Drawing billions of numbers takes minutes. Runs cut from random places of one pool do as well.
     pool = _bfloat16(rng.standard_normal(min(_POOL, end), np.float32) * deviation)
     run = len(pool) // 16
     with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(header)
         for shape in shapes.values():
             if len(shape) == 1:
                 file.write(_bfloat16(np.ones(shape, np.float32)).data)

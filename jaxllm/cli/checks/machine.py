@@ -16,7 +16,9 @@ _SETTINGS = ("XLA_", "JAX_", "JAXLLM_CPU_PATH", "CUDA_VISIBLE_DEVICES", "NVIDIA_
 
 
 def versions() -> dict[str, str]:
-    found = {re.sub("[_.]", "-", each.name or "").lower(): each.version for each in list(metadata.distributions())[::-1]}
+    found = {
+        re.sub("[_.]", "-", each.name or "").lower(): each.version for each in list(metadata.distributions())[::-1]
+    }
     return {
         "jaxllm": VERSION,
         **{name: found[name] for name in sorted(found) if _PACKAGES.fullmatch(name)},

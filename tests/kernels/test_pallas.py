@@ -30,7 +30,7 @@ def test_linear(format, shape):
     cases.check_linear(PallasKernels("cpu"), format, *shape)
 
 
-@pytest.mark.parametrize(("format", "tokens", "k"), [("mxfp4", 1, 4), ("bfloat16", 90, 3)])
+@pytest.mark.parametrize(("format", "tokens", "k"), [("mxfp4", 1, 4), ("bfloat16", 80, 3)])
 def test_grouped(format, tokens, k):
     cases.check_grouped(PallasKernels("cpu"), format, tokens, k)
 
@@ -48,7 +48,7 @@ def test_a_value_that_does_not_fit(format):
 
 
 def test_contexts_that_are_not_split(monkeypatch):
-    monkeypatch.setattr(attention, "_PROGRAMS", 1)
+    monkeypatch.setattr(attention, "_BLOCKS", 1)
     cases.check_attention(PallasKernels("cpu"), heads=4, kv_heads=2, head_dim=16, window=100)
 
 

@@ -1,1 +1,1 @@
-"""Fused GPU kernels, written in Pallas for its Triton back end."""
+"""Fused GPU kernels, written in Pallas for its Mosaic GPU back end."""

@@ -1,6 +1,8 @@
 """Paged attention that reads only the pages that its queries see.
 
-One program takes one KV head, and one tile of a sequence's tokens with all the query heads that share that KV head.
+A block takes one KV head, and a tile of one sequence's *rows*: its tokens, each with all the query heads that share that
+KV head. In a small step its four warps have the same 16 rows, and take turns along the context. In a large one they have
+16 rows each, and read the same keys.
 """
 
 import functools
@@ -8,22 +10,19 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
 from jaxllm.kernels import kv
-from jaxllm.kernels.interface import Batch, Scoring
-from jaxllm.kernels.xla import capped, einsum, tiles
+from jaxllm.kernels.interface import SMALL_STEP, Batch, Scoring
+from jaxllm.kernels.pallas.warps import LOAD_BYTES, SIDE, TILE, Warps, Write, run_length, warps_for
+from jaxllm.kernels.xla import capped, tiles
 
-_PROGRAMS = 1024  # several for each multiprocessor; with fewer, each context is split too
+_BLOCKS = 512  # several for each multiprocessor; with fewer, each context is split too
 _MAX_SPLITS = 32
-_TILE_BYTES = 1 << 14  # of keys; with the values, the queries and two stages, it fits 99 kB of shared memory
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
 def tile_rows(tokens: int) -> int:
-    """Queries in a tile, counting each head. Decoding is bound by memory at any of these; prompts want the most."""
-    return 16 if tokens <= 16 else 64 if tokens <= 256 else 128
+    return SIDE if tokens <= SMALL_STEP else TILE[0]
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -38,77 +37,89 @@ def paged_attention(
 ) -> jax.Array:
     """`lengths` can leave sequences out. The outputs of their tokens are then undefined."""
     lengths = jnp.diff(batch.starts) if lengths is None else lengths
-    (tokens, heads, head_dim), (kv_heads, page_size) = q.shape, cache.shape[2:4]
-    width, group = max(pl.next_power_of_2(head_dim), 16), heads // kv_heads
-    keys = min(max(_TILE_BYTES // (width * max(q.dtype.itemsize, cache.dtype.itemsize)), 16), 64)
-    rows = max(min(tile_rows(tokens), 2 * keys), pl.next_power_of_2(group))
-    size, sequences = rows // group, len(batch.page_tables)
-    count = min(tokens, sequences + (tokens - 1) // size)
-    splits = min(
-        max(_PROGRAMS // (count * kv_heads), 1), _MAX_SPLITS, pl.cdiv(batch.page_tables.shape[1] * page_size, keys)
+    (tokens, heads, _), (kv_heads, page_size) = q.shape, cache.shape[2:4]
+    group, size, (sequences, pages) = heads // kv_heads, tile_rows(tokens), batch.page_tables.shape
+    count, sharing = min(tokens * -(-group // size), sequences + (tokens * group - 1) // size), TILE[0] // size
+    splits = min(max(_BLOCKS // (count * kv_heads), 1), _MAX_SPLITS, -(-pages * page_size // (sharing * SIDE)))
+    table = jnp.stack(tiles(batch.starts * group, lengths * group, size, jnp.arange(count)))
+    parts, scalars = splits * sharing, jnp.stack([jnp.int32(layer), jnp.int32(scoring.window)])
+    whole = parts == 1 and scoring.sinks is None
+    outputs = (
+        jax.ShapeDtypeStruct((parts, *q.shape), q.dtype if whole else jnp.float32),
+        jax.ShapeDtypeStruct((parts, tokens, heads, 1), jnp.float32),
     )
-    table = jnp.stack(tiles(batch.starts, lengths, size, jnp.arange(count)))
-    whole, scalars = splits == 1 and scoring.sinks is None, (jnp.int32(layer), jnp.int32(scoring.window))
-    parts, weights = pl.pallas_call(
-        functools.partial(_kernel, block=(rows, keys, width), cap=scoring.cap),
-        out_shape=(
-            jax.ShapeDtypeStruct((splits, *q.shape), q.dtype if whole else jnp.float32),
-            jax.ShapeDtypeStruct((splits, tokens, heads, 1), jnp.float32),
-        ),
-        grid=(kv_heads, splits, count),
-        compiler_params=plt.CompilerParams(num_warps=8 if rows > 64 else 4, num_stages=3),
-        interpret=interpret,
-        name="paged_attention",
-    )(*scalars, table, batch.positions, batch.page_tables, scoring.slopes, q, cache)
+    inputs = scalars, table, batch.positions, batch.page_tables, scoring.slopes, q, cache
+    kernel = functools.partial(_kernel, parts=parts, sharing=sharing, cap=scoring.cap)
+    found, weights = warps_for(interpret).launch(kernel, "paged_attention", (splits, kv_heads, count), outputs, *inputs)
     if scoring.sinks is not None:  # a sink is one more part, of zeros
         weights = jnp.concatenate([weights, jnp.broadcast_to(scoring.sinks[:, None], (1, tokens, heads, 1))])
-    out = parts[0] if whole else (parts * jax.nn.softmax(weights, axis=0)[:splits]).sum(axis=0)
+    out = found[0] if whole else (found * jax.nn.softmax(weights, axis=0)[:parts]).sum(axis=0)
     return jnp.where(jnp.arange(tokens)[:, None, None] < batch.starts[-1], out, 0).astype(q.dtype)  # others: unwritten
 
 
-def _kernel(*refs: jax.Ref, block: tuple[int, int, int], cap: float) -> None:
-    layer_ref, window_ref, table_ref, positions_ref, pages_ref, slopes_ref, q_ref, cache_ref, out_ref, log_ref = refs
-    kv_head, split, tile = (pl.program_id(axis) for axis in range(3))
-    sequence, first, count = (table_ref[field, tile] for field in range(3))
-    head_dim, page_size, group = q_ref.shape[2], cache_ref.shape[3], q_ref.shape[1] // cache_ref.shape[2]
+def _kernel(
+    warps: Warps, place: tuple[jax.Array, ...], *inputs: jax.Array, parts: int, sharing: int, cap: float
+) -> list[Write]:
+    """A running softmax over 16 keys at a time. Places past an edge read the last inside it, and get no weight."""
+    (split, kv_head, tile), (scalars, table, positions, page_tables, slopes, q, cache) = place, inputs
+    (layer, window), (sequence, first, count) = (scalars[0], scalars[1]), (table[field, tile] for field in range(3))
+    head_dim, (page_size, entry), group = q.shape[2], cache.shape[3:], q.shape[1] // cache.shape[2]
+    run = run_length(LOAD_BYTES // max(q.dtype.itemsize, cache.dtype.itemsize), head_dim, entry)
+    chunks, (warp, row), column = range(0, head_dim, SIDE * run), warps.warp_and_row(), warps.iota(1)
 
-    @pl.when(count > 0)
-    def _() -> None:
-        layer, start = layer_ref[...], positions_ref[first]
-        stop = start + count
-        window = jnp.where(window_ref[...] == 0, stop, window_ref[...])
-        oldest = jnp.maximum(start - window + 1, 0)
-        rows, dims = jnp.arange(block[0])[:, None], jnp.arange(block[2])[None]
-        offsets, heads = lax.div(rows, group), kv_head * group + lax.rem(rows, group)
-        live = offsets < count
-        q = plt.load(q_ref.at[first + offsets, heads, dims], mask=live & (dims < head_dim), other=0)
-        slopes = slopes_ref[heads]
+    first = jnp.where(count > 0, first, 0)
+    last, offset = first + jnp.maximum(count - 1, 0), row if sharing > 1 else warps.iota(0)
+    token = _div(jnp.minimum(first + offset, last), group)
+    head = kv_head * group + jnp.minimum(first + offset, last) - token * group
+    (position,), (slope,) = warps.load(positions, [token]), warps.load(slopes, [head])
+    newest = positions[_div(last, group)]
+    window = jnp.where(window == 0, newest + 1, window)
+    oldest = jnp.maximum(positions[_div(first, group)] - window + 1, 0)
 
-        def fold(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            peak, total, out = state
-            keys = oldest + index * block[1] + jnp.arange(block[1])
-            column = keys[:, None]
-            pages = plt.load(pages_ref.at[sequence, lax.div(column, page_size)], mask=column < stop, other=0)
-            held = (column < stop) & (dims < head_dim)  # what lies past the sequence's end may be NaN
-            place = layer, pages, kv_head, lax.rem(column, page_size)
-            k, v = (plt.load(cache_ref.at[*place, at + dims], mask=held, other=0) for at in (0, head_dim))
-            scale_bytes = range(2 * head_dim, cache_ref.shape[4])  # only int8 has any
-            scales = [plt.load(cache_ref.at[*place, at], mask=column < stop, other=0) for at in scale_bytes]
-            k, v = kv.floats(k, q.dtype, *scales[:2]), kv.floats(v, q.dtype, *scales[2:])
-            distance = start + offsets - keys[None]
-            scores = capped(einsum("qd,kd->qk", q, k) * head_dim**-0.5, cap) - slopes * distance
-            scores = jnp.where((distance >= 0) & (distance < window), scores, -jnp.inf)
-            new_peak = jnp.maximum(peak, scores.max(axis=1))
-            weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-            out = out * decay[:, None] + einsum("qk,kd->qd", weights.astype(q.dtype), v)
-            return new_peak, total * decay + weights.sum(axis=1), out
+    def dims(runs: jax.Array) -> list[jax.Array]:
+        return [jnp.minimum(chunk + runs * run, head_dim - run) for chunk in chunks]
 
-        blocks = pl.cdiv(stop - oldest, block[1])
-        share = pl.cdiv(blocks, len(out_ref))
-        zeros = jnp.zeros(block[0], jnp.float32)
-        state = zeros + _LOWEST, zeros, jnp.zeros(q.shape, jnp.float32)
-        peak, total, out = lax.fori_loop(split * share, jnp.minimum((split + 1) * share, blocks), fold, state)
-        total = jnp.maximum(total, 1)  # the peak's own weight is 1, so only a row that saw nothing has less
-        place = split, first + offsets, heads
-        plt.store(out_ref.at[*place, dims], (out / total[:, None]).astype(out_ref.dtype), mask=live & (dims < head_dim))
-        plt.store(log_ref.at[*place, 0], (peak + jnp.log(total))[:, None], mask=live)
+    queries = [
+        jnp.where(chunk + warps.runs() * run < head_dim, values, 0)
+        for chunk, own in zip(chunks, dims(warps.runs()), strict=True)
+        for values in warps.load(q, (token, head, own), run)
+    ]
+
+    def read(keys: jax.Array, runs: jax.Array, half: int) -> list[jax.Array]:
+        """Of keys if `half` is 0, and of values if it is 1: a tile for each place in a run, for each chunk."""
+        keys = jnp.minimum(keys, newest)
+        page = _div(keys, page_size)
+        place = layer, *warps.load(page_tables, (sequence, page)), kv_head, keys - page * page_size
+        scale = warps.load(cache, (*place, 2 * (head_dim + half)), 2) if entry > 2 * head_dim else ()  # only of int8
+        held = [x for own in dims(runs) for x in warps.load(cache, (*place, half * head_dim + own), run)]
+        return [kv.floats(x, q.dtype, *scale) for x in held]
+
+    part = split * sharing + (warp if sharing > 1 else 0)
+
+    def fold(turn: jax.Array, state: tuple) -> tuple:
+        peak, total, outs = state
+        start = oldest + (turn * parts + part) * SIDE
+        keys, values = read(start + row, warps.runs(), 0), read(start + column, row, 1)  # the values are transposed
+        scores, distance = warps.full(0), position - (start + column)
+        for query, key in zip(queries, keys, strict=True):
+            scores = warps.dot(scores, query, key)
+        scores = capped(scores * head_dim**-0.5, cap) - slope * distance.astype(jnp.float32)
+        scores = jnp.where((distance >= 0) & (distance < window), scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, warps.across(jnp.max, scores))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        outs = [warps.dot(out * decay, weights.astype(q.dtype), v) for out, v in zip(outs, values, strict=True)]
+        return new_peak, total * decay + weights, outs
+
+    turns = jnp.where(count > 0, _div(newest - oldest + (parts - split * sharing) * SIDE, parts * SIDE), 0)
+    state = warps.full(_LOWEST), warps.full(0), [warps.full(0) for _ in queries]
+    peak, total, outs = lax.fori_loop(0, turns, fold, state)
+    total = jnp.maximum(warps.across(jnp.sum, total), 1)  # the peak's weight is 1: only a row that saw nothing has less
+    live, share = offset < count, 1 / total
+    places = [chunk + column * run + within for chunk in chunks for within in range(run)]
+    writes = [Write(0, (part, token, head, at), out * share, live & (at < head_dim)) for at, out in zip(places, outs, strict=True)]
+    return [*writes, Write(1, (part, token, head, 0), peak + jnp.log(total), live & (column == 0))]
+
+
+def _div(x: jax.Array, by: int) -> jax.Array:
+    """Of what is not negative, which a card divides sooner."""
+    return lax.div(x.astype(jnp.uint32), jnp.uint32(by)).astype(jnp.int32)

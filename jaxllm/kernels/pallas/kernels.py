@@ -11,13 +11,13 @@ from jaxllm.kernels import kv_formats
 from jaxllm.kernels.interface import SMALL_STEP, Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention, tile_rows
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, GroupedCase, LinearCase
-from jaxllm.kernels.pallas.linear import fused_grouped, fused_linear, tile_tokens
+from jaxllm.kernels.pallas.linear import fused_grouped, fused_linear, grouped_tile_tokens, tile_tokens
 from jaxllm.kernels.pallas.prompt import MIN_TOKENS, prompt_attention
 from jaxllm.kernels.xla import XlaKernels
 
 log = logging.getLogger(__name__)
 
-_TOKENS_FOR_ROWS = {16: 16, 64: 64, 128: 272}  # a step that takes each of attention's tile sizes
+_TOKENS_FOR_ROWS = {16: 16, 64: 272}  # a step that takes each of attention's tile sizes
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class PallasKernels(XlaKernels):
         return super().linear(x, weight, layer, live)
 
     def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
-        if self._may_use(GroupedCase(weight.layout.format, x.dtype.name, tile_tokens(len(x)))):
+        if self._may_use(GroupedCase(weight.layout.format, x.dtype.name, grouped_tile_tokens(chosen.shape, most))):
             return fused_grouped(x, weight, chosen, most, interpret=self.platform == "cpu")
         return super().grouped(x, weight, chosen, most)
 

@@ -5,20 +5,19 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as plt
 
-from jaxllm.kernels.blocks import GROUP
 from jaxllm.kernels.formats import Format
 from jaxllm.kernels.groups import inputs_of, sort_choices
 from jaxllm.kernels.interface import Matrix
-from jaxllm.kernels.xla import dequantize, einsum, in_packed_order, tiles
+from jaxllm.kernels.pallas.warps import LOAD_BYTES, SIDE, TILE, Warps, Write, run_length, warps_for
+from jaxllm.kernels.xla import dequantize, in_packed_order, tiles
 
-_PROGRAMS = 512  # several for each multiprocessor; with fewer, the columns are split too
+_BLOCKS = 512  # several for each multiprocessor; with fewer, the columns are split too
+_NEIGHBOURS = 4  # threads that read one row
 
 
 def tile_tokens(tokens: int) -> int:
-    return 16 if tokens <= 16 else 64
+    return 1 if tokens == 1 else SIDE if tokens <= SIDE else 4 * SIDE
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -32,12 +31,18 @@ def fused_linear(x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array
 @functools.partial(jax.jit, static_argnames=("most", "interpret"))
 def fused_grouped(x: jax.Array, weight: Matrix, chosen: jax.Array, most: int, interpret: bool) -> jax.Array:
     """The choices are sorted by their matrix, and each matrix's are cut into tiles."""
-    groups, size = sort_choices(chosen, most), tile_tokens(len(chosen))
+    groups, size = sort_choices(chosen, most), grouped_tile_tokens(chosen.shape, most)
     count = min(chosen.size, len(groups.matrices) + chosen.size // size)
     group, firsts, counts = tiles(groups.starts, jnp.diff(groups.starts), size, jnp.arange(count))
     table = jnp.stack([groups.matrices[group], firsts, firsts + counts])
     found = _products(inputs_of(x, groups.order, chosen.shape[1]), weight, table, size, interpret, padding_too=False)
     return jnp.where(chosen[..., None] < 0, 0, found[jnp.argsort(groups.order)].reshape(*chosen.shape, -1))
+
+
+def grouped_tile_tokens(choices: tuple[int, ...], most: int) -> int:
+    """Room for about as many tokens as choose one matrix."""
+    tokens, k = choices
+    return tile_tokens(min(tokens, max(tokens * k // most, SIDE)))
 
 
 def _products(
@@ -48,53 +53,73 @@ def _products(
     With `padding_too` all `size` rows of a tile are written. Without it, rows that are in no tile are undefined.
     """
     format, (_, rows, units) = weight.layout.format, weight.parts[-1].shape  # a unit is a column, or a group of them
-    # Tokens, rows and units. Each fits the 99 kB of shared memory that the smallest supported cards have.
-    run = 32 if format.quantized else 256 // max(format.group_bytes, x.dtype.itemsize)
-    block = (size, 64, run) if size == 16 else (size, 128, run // 2)
-    grid = table.shape[1], pl.cdiv(rows, block[1])  # tokens first, so neighbours share weights in L2
-    turns = pl.cdiv(pl.cdiv(units, block[2]), pl.cdiv(_PROGRAMS, grid[0] * grid[1]))
-    splits = pl.cdiv(units, block[2] * turns)
-    sums = pl.pallas_call(
-        functools.partial(_kernel, format=format, block=block, turns=turns, padding_too=padding_too),
-        out_shape=jax.ShapeDtypeStruct((splits, len(x), rows), jnp.float32),
-        grid=(*grid, splits),
-        compiler_params=plt.CompilerParams(num_warps=4, num_stages=3),
-        interpret=interpret,
-        name=f"{format}_linear",
-    )(table.astype(jnp.int32), in_packed_order(x, format) if format.quantized else x, *weight.parts)
-    return sums.sum(axis=0)
+    bands = 1 if size <= SIDE else 2  # tiles of rows in a block; more of them share each read of x
+    run = run_length(LOAD_BYTES // max(weight.parts[0].dtype.itemsize, x.dtype.itemsize) // bands, units)
+    pieces = -(-units // (SIDE * run)) * max(format.words, 1)
+    # The threads of a warp then read x from one stretch of memory, and find zeros past its last column.
+    x = in_packed_order(x, format) if format.quantized else x[:, None]
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -units % (SIDE * run))))
+    x = x.reshape(*x.shape[:2], -1, _NEIGHBOURS * run).transpose(1, 2, 0, 3)
+    grid = -(-rows // (bands * TILE[0])), table.shape[1]  # tokens last, so neighbours share weights in L2
+    turns = -(-pieces // -(-_BLOCKS // (grid[0] * grid[1])))
+    splits = -(-pieces // turns)
+    kernel = functools.partial(
+        _kernel, format=format, size=size, bands=bands, turns=turns, pieces=pieces, padding_too=padding_too
+    )
+    sums = jax.ShapeDtypeStruct((splits, x.shape[2], rows), jnp.float32)
+    inputs = table.astype(jnp.int32), x, *weight.parts
+    return warps_for(interpret).launch(kernel, f"{format}_linear", (splits, *grid), [sums], *inputs)[0].sum(axis=0)
 
 
-def _kernel(*refs: jax.Ref, format: Format, block: tuple[int, int, int], turns: int, padding_too: bool) -> None:
-    table_ref, x_ref, *parts, out_ref = refs
-    (layer, first_token, live), split = (table_ref[field, pl.program_id(0)] for field in range(3)), pl.program_id(2)
-    _, row_count, unit_count = parts[-1].shape
-    tokens = (first_token + jnp.arange(block[0]))[:, None]
-    rows = (pl.program_id(1) * block[1] + jnp.arange(block[1]))[:, None]
+def _kernel(
+    warps: Warps,
+    place: tuple[jax.Array, ...],
+    table: jax.Array,
+    x: jax.Array,
+    *parts: jax.Array,
+    format: Format,
+    size: int,
+    bands: int,
+    turns: int,
+    pieces: int,
+    padding_too: bool,
+) -> list[Write]:
+    """Each warp multiplies 16 rows of each band by all the tile's tokens. Places past an edge read the last inside it."""
+    split, row_block, tile = place
+    layer, first, stop = (table[field, tile] for field in range(3))
+    (_, row_count, unit_count), run, words = parts[-1].shape, x.shape[3] // _NEIGHBOURS, max(format.words, 1)
+    codes, offsets, runs = format.group // words, range(0, size, SIDE), warps.runs()
+    rows = [(row_block * bands + band) * TILE[0] + warps.iota(0) for band in range(bands)]
+    tokens = [jnp.minimum(first + jnp.minimum(at + warps.warp_and_row()[1], size - 1), stop - 1) for at in offsets]
 
-    def add(turn: jax.Array, total: jax.Array) -> jax.Array:
-        units = ((split * turns + turn) * block[2] + jnp.arange(block[2]))[None]
-        held, wanted = (rows < row_count) & (units < unit_count), (tokens < live) & (units < unit_count)
+    def add(piece: jax.Array, totals: list[list[jax.Array]]) -> list[list[jax.Array]]:
+        """One run of units for each column of a tile; of a quantized matrix, one word of each of those groups."""
+        turn, word = lax.div(piece, words), lax.rem(piece, words)
+        units = jnp.minimum((turn * SIDE + runs) * run, unit_count - run)
+        places = [(layer, jnp.minimum(own, row_count - 1)) for own in rows]
+        held = [warps.load(parts[0], (*place, word * unit_count + units), run) for place in places]
+        scales = [warps.load(parts[1], (*place, units), run) for place in places if format.quantized]
 
-        def product(weights: jax.Array, *place: jax.Array) -> jax.Array:
-            x = plt.load(x_ref.at[tokens, *place, units], mask=wanted, other=0)
-            return einsum("ru,tu->rt", weights.astype(x.dtype), x)  # tensor cores take the left side from registers
+        def values(band: int, unit: int, code: int) -> jax.Array:
+            if format.quantized:
+                return dequantize(held[band][unit], code, scales[band][unit], format).astype(x.dtype)
+            return lax.bitcast_convert_type(held[band][unit], format.dtype).astype(x.dtype)
 
-        values = plt.load(parts[-1].at[layer, rows, units], mask=held, other=0)
-        if not format.quantized:
-            return total + product(lax.bitcast_convert_type(values, format.dtype))
-        word_count = parts[0].shape[2] // unit_count
-        codes = GROUP // word_count
+        totals, stretch, within = [list(own) for own in totals], turn * (SIDE // _NEIGHBOURS) + (runs >> 2), runs & 3
+        for code in range(codes):
+            weights = [[values(band, unit, code) for unit in range(run)] for band in range(bands)]
+            for group, token in enumerate(tokens):
+                for unit, inputs in enumerate(warps.load(x, (word * codes + code, stretch, token, within * run), run)):
+                    for band in range(bands):
+                        totals[band][group] = warps.dot(totals[band][group], weights[band][unit], inputs)
+        return totals
 
-        def add_word(word: jax.Array, total: jax.Array) -> jax.Array:
-            words = plt.load(parts[0].at[layer, rows, word * unit_count + units], mask=held, other=0)
-            for code in range(codes):
-                total += product(dequantize(words, code, values, format), word * codes + code)
-            return total
-
-        return lax.fori_loop(0, word_count, add_word, total)
-
-    needed = turns * (first_token < live).astype(jnp.int32)
-    total = lax.fori_loop(0, needed, add, jnp.zeros((block[1], block[0]), jnp.float32))
-    written = tokens < (len(x_ref) if padding_too else live)
-    plt.store(out_ref.at[split, tokens, rows.T], total.T, mask=written & (row_count > rows.T))
+    end = jnp.where(first < stop, jnp.minimum((split + 1) * turns, pieces), 0)
+    totals = lax.fori_loop(split * turns, end, add, [[warps.full(0) for _ in offsets] for _ in rows])
+    written = jnp.minimum(first + size, x.shape[2]) if padding_too else stop
+    columns = [first + at + warps.iota(1) for at in offsets]
+    return [
+        Write(0, (split, token, row), total, (token < written) & (row < row_count))
+        for row, own in zip(rows, totals, strict=True)
+        for token, total in zip(columns, own, strict=True)
+    ]

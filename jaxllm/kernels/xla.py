@@ -185,7 +185,7 @@ def dequantize(words: jax.Array, code: Any, scale_bits: jax.Array, format: Forma
     if format == INT4_OFFSET:
         return (raised - 256 - _half(scale_bits >> 16)) * _half(scale_bits)
     zero = zero_point(scale_bits) if format == INT4 else 128 if format == INT8 else SYMMETRIC_ZERO
-    return (raised - (256 + zero)) * _half(scale_bits)
+    return raised * _half(scale_bits) - (256 + zero) * _half(scale_bits)  # both are exact, and this is one instruction
 
 
 def _half(bits: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ _NEIGHBOURS = 4  # threads that read one row
 
 
 def tile_tokens(tokens: int) -> int:
-    return 1 if tokens == 1 else SIDE if tokens <= SIDE else 4 * SIDE
+    return SIDE // 2 if tokens <= SIDE // 2 else SIDE if tokens <= SIDE else 4 * SIDE
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -53,7 +53,7 @@ def _products(
     With `padding_too` all `size` rows of a tile are written. Without it, rows that are in no tile are undefined.
     """
     format, (_, rows, units) = weight.layout.format, weight.parts[-1].shape  # a unit is a column, or a group of them
-    bands = 1 if size <= SIDE else 2  # tiles of rows in a block; more of them share each read of x
+    bands = 1 if size <= SIDE or format.quantized else 2  # tiles of rows in a block; more of them share each read of x
     run = run_length(LOAD_BYTES // max(weight.parts[0].dtype.itemsize, x.dtype.itemsize) // bands, units)
     pieces = -(-units // (SIDE * run)) * max(format.words, 1)
     # The threads of a warp then read x from one stretch of memory, and find zeros past its last column.
@@ -90,7 +90,7 @@ def _kernel(
     (_, row_count, unit_count), run, words = parts[-1].shape, x.shape[3] // _NEIGHBOURS, max(format.words, 1)
     codes, offsets, runs = format.group // words, range(0, size, SIDE), warps.runs()
     rows = [(row_block * bands + band) * TILE[0] + warps.iota(0) for band in range(bands)]
-    tokens = [jnp.minimum(first + jnp.minimum(at + warps.warp_and_row()[1], size - 1), stop - 1) for at in offsets]
+    tokens = [jnp.minimum(first + at + warps.warp_and_row()[1], stop - 1) for at in offsets]
 
     def add(piece: jax.Array, totals: list[list[jax.Array]]) -> list[list[jax.Array]]:
         """One run of units for each column of a tile; of a quantized matrix, one word of each of those groups."""
@@ -116,10 +116,11 @@ def _kernel(
 
     end = jnp.where(first < stop, jnp.minimum((split + 1) * turns, pieces), 0)
     totals = lax.fori_loop(split * turns, end, add, [[warps.full(0) for _ in offsets] for _ in rows])
-    written = jnp.minimum(first + size, x.shape[2]) if padding_too else stop
+    written = x.shape[2] if padding_too else stop
+    inside = warps.iota(1) < size  # the compiler sees from this that half a tile needs half the work
     columns = [first + at + warps.iota(1) for at in offsets]
     return [
-        Write(0, (split, token, row), total, (token < written) & (row < row_count))
+        Write(0, (split, token, row), total, inside & inside & (token < written) & (row < row_count))
         for row, own in zip(rows, totals, strict=True)
         for token, total in zip(columns, own, strict=True)
     ]

@@ -11,9 +11,11 @@ import numpy as np
 from jax import lax
 
 from jaxllm.base.mesh_shape import TENSOR
-from jaxllm.kernels.interface import Kernels, LowRank, Matrix, Mixed
+from jaxllm.kernels.interface import SMALL_STEP, Kernels, LowRank, Matrix, Mixed
 from jaxllm.mesh.links import Links
 from jaxllm.mesh.plan import ALIGNMENT, ShardPlan
+
+Layers = tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Shard:
     layer: jax.Array  # its number in the whole model
     first: jax.Array | None = None  # the stage's first layer, where `slot` no longer tells
     adapted: Adapted | None = None
+    among: frozenset[int] | None = None  # in a program that avoids branches: the layers that it may be, on any stage
 
     def own(self, values: Sequence) -> jax.Array:
         """This device's entry of a table that has one for each device of a stage."""
@@ -48,7 +51,10 @@ class Shard:
             return self
         before = jnp.asarray(np.searchsorted(layers, range(self.plan.layers[-1].stop + 1)), jnp.int32)
         first = self.layer - self.slot if self.first is None else self.first
-        return replace(self, slot=before[self.layer] - before[first], first=first)
+        slot = before[self.layer] - before[first]
+        if self.among is not None:  # it also runs for other layers, whose slot might be past the stack's end
+            slot = jnp.where(self.live > 0, slot, 0)
+        return replace(self, slot=slot, first=first)
 
     def through(
         self, x: jax.Array, weight: Matrix | Mixed, product: Callable[[jax.Array, Matrix, "Shard"], jax.Array]
@@ -57,20 +63,38 @@ class Shard:
         if isinstance(weight, Matrix):
             return product(x, weight, self)
 
-        def of_kind(kind: tuple[int, ...] | None, x: jax.Array) -> jax.Array:
+        def of_kind(kind: Layers, x: jax.Array, shard: Shard) -> jax.Array:
             own = [matrix for matrix, layers in zip(weight.matrices, weight.layers, strict=True) if layers == kind]
-            return jnp.concatenate([product(x, matrix, self.only_in(kind)) for matrix in own], axis=-1)
+            return jnp.concatenate([product(x, matrix, shard.only_in(kind)) for matrix in own], axis=-1)
 
-        kinds, kind_of_layer = list(dict.fromkeys(weight.layers)), np.zeros(self.plan.layers[-1].stop, np.int32)
-        for index, kind in enumerate(kinds):
-            kind_of_layer[list(kind or ())] = index
-        return _switch(jnp.asarray(kind_of_layer)[self.layer], [partial(of_kind, kind) for kind in kinds], x)
+        return self.by_layer({kind: partial(of_kind, kind) for kind in weight.layers}, x, _switch)
+
+    def by_layer(
+        self,
+        branches: Mapping[Layers, Callable[[jax.Array, "Shard"], jax.Array]],
+        x: jax.Array,
+        switch: Callable[..., jax.Array] = lax.switch,
+    ) -> jax.Array:
+        """Run the branch whose key, the `layers` of some parameter, has the running layer."""
+        if self.among is not None:
+            possible = {kind: branch for kind, branch in branches.items() if self.among.intersection(kind or ())}
+            branches = possible or dict([next(iter(branches.items()))])  # with none, the result is not used
+            if len(branches) == 1:
+                return next(iter(branches.values()))(x, self)
+        kind_of_layer = np.zeros(self.plan.layers[-1].stop, np.int32)
+        for index, kind in enumerate(branches):
+            kind_of_layer[[layer for layer in kind or () if layer < len(kind_of_layer)]] = index
+        running = jnp.asarray(kind_of_layer)[self.layer]
+        if self.among is None or len(x) > SMALL_STEP:  # a large product costs as much when no row is live
+            return switch(running, [lambda x, branch=branch: branch(x, self) for branch in branches.values()], x)
+        shards = (replace(self, live=jnp.where(running == index, self.live, 0)) for index in range(len(branches)))
+        return lax.select_n(running, *(branch(x, own) for branch, own in zip(branches.values(), shards, strict=True)))
 
     def linear(self, x: jax.Array, weight: Matrix | Mixed, columns: str, name: str = "") -> jax.Array:
         """float32 x @ weight.T with any adapters' term, summed over the stage if the axis `columns` is divided."""
 
         def product(x: jax.Array, live: jax.Array) -> jax.Array:
-            return self.through(x, weight, lambda x, matrix, shard: shard._product(x, matrix, columns, live))
+            return replace(self, live=live).through(x, weight, lambda x, matrix, own: own._product(x, matrix, columns))
 
         if self.adapted and (stack := self.adapted.stacks.get(name)):
             y = self.kernels.low_rank(product(x, self.live), x, stack, self.slot, self.adapted.chosen)
@@ -81,14 +105,14 @@ class Shard:
             else product(x, self.live)
         )
 
-    def _product(self, x: jax.Array, matrix: Matrix, columns: str, live: jax.Array) -> jax.Array:
+    def _product(self, x: jax.Array, matrix: Matrix, columns: str) -> jax.Array:
         split = self.plan.splits[columns]
         if matrix.layout.format.quantized and not split.aligned:
             # The matrix was widened to whole groups, so x moves under its own columns and the others get zeros.
             x = jnp.where(jnp.arange(split.width)[None] < self.own([len(r) for r in split.ranges]), x, 0)
             shift = self.own([r.start % ALIGNMENT if r else 0 for r in split.ranges])
             x = lax.dynamic_update_slice_in_dim(jnp.zeros((len(x), matrix.layout.columns), x.dtype), x, shift, 1)
-        return self.kernels.linear(x, matrix, self.slot, live)
+        return self.kernels.linear(x, matrix, self.slot, self.live)
 
     def slots_of_experts(self, chosen: jax.Array) -> jax.Array:
         """Where the running layer's `chosen` experts lie in this device's stacks: -1 for another's, and for padding."""

@@ -19,6 +19,7 @@ from jaxllm.kernels.native.kernels import native_call
 from jaxllm.runner.adapters import abstract_adapters, fill_slot, on_devices
 from jaxllm.runner.compile_cache import compile_program
 from jaxllm.runner.draft import DraftRunner
+from jaxllm.runner.endings import Ending, Sample, Spread, endings
 from jaxllm.runner.gradient import trace_backward
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, as_columns, buckets
@@ -32,6 +33,7 @@ from jaxllm.runner.program import (
     trace_head,
     trace_step,
 )
+from jaxllm.runner.sampler import needs_ranks
 from jaxllm.weights.load import in_own_memory
 from jaxllm.weights.lowrank import Stacks
 from jaxllm.weights.params import Params
@@ -47,7 +49,7 @@ class Head:
 
 
 HEADS = {output: Head(output) for output in (Output.LOGITS, Output.FINAL)}
-Shape = Bucket | int | Head  # of a program: a step's, a backward pass over so many tokens, or a head
+Shape = Bucket | Ending | int | Head  # of a program. An int is a backward pass over so many tokens
 
 
 class DeviceRunner:
@@ -91,13 +93,19 @@ class DeviceRunner:
             self._fill_slot = compile_program(traced.lower(), network.mesh)
             self._adapters = _device_zeros(network, stacks, network.kernels.name == "native")
         self.limits, self._compiling = limits, {}
-        self._programs = {shape: program for shape, program in self._programs.items() if isinstance(shape, Head)}
+        self._programs = {
+            shape: program for shape, program in self._programs.items() if isinstance(shape, Head | Ending)
+        }
 
     def compile_all(self, heads: bool = True) -> None:
         """On CPUs another thread may call it, while steps compile what they need first."""
         if self._draft:
             self._draft.runner.compile_all(heads=False)
-        shapes: list[Shape] = [*self._buckets, *(HEADS.values() if heads else ())]
+        shapes: list[Shape] = [
+            *self._buckets,
+            *endings(self.network, self._buckets),
+            *(HEADS.values() if heads else ()),
+        ]
         with progress("Compiling", len(shapes)) as advance:
             for bucket in shapes:
                 self._compile(bucket)
@@ -204,6 +212,9 @@ class DeviceRunner:
         return result.block_until_ready() if self.network.links.name == "native" else result
 
     def _advance(self, ticks: int) -> None:
+        while ticks > 1 and self.network.branchless:  # each is a call, and nothing waits for them
+            self._advance(1)
+            ticks -= 1
         steps = self._stages
         tokens = max(len(step.tokens) for step in steps if step is not None)
         bucket = next(bucket for bucket in self._buckets if bucket.tokens >= tokens)
@@ -214,6 +225,8 @@ class DeviceRunner:
             step = steps[0] if ARRAYS[name].only_for == "first" else finishing
             if step is not None and len(values := getattr(step, name)):
                 apart[name] = _padded(as_columns(values), blank)
+        later = {name: apart[name] for name in ("adjustments", "masks") if self.network.branchless}
+        apart |= {name: self._blank_inputs[bucket][name] for name in later}  # only the ending reads them
         inputs = Inputs(bucket.pack(steps, ticks), apart, self._adapters)
         self._state, samples, hidden, ledgers = program(self.params, self._state, inputs)
         self._stages = [None] * ticks + steps[:-ticks]
@@ -221,9 +234,22 @@ class DeviceRunner:
             self.ledgers.append((ledgers, finishing))
         if finishing is not None:
             result = samples if finishing.output == Output.SAMPLES else hidden
+            if self.network.branchless:
+                result = self._end(finishing, bucket, result, later)
             result = result.addressable_data(0)  # all devices have the same, and one's copy is quicker to fetch
             result.copy_to_host_async()
             self._finished.append((finishing, result))
+
+    def _end(self, step: Step, bucket: Bucket, left: Any, apart: dict[str, Any]) -> jax.Array:
+        if step.output == Output.SAMPLES:
+            program, others = self._program(Sample(bucket.rows, needs_ranks(step.rows))), [*apart.values()]
+        elif self.network.ends_apart:
+            program, others = self._program(Spread(bucket.tokens)), [np.int32(len(step.tokens))]
+        else:
+            return left
+        sampled, result = program(self._state.sampled, left, *others)
+        self._state = self._state._replace(sampled=sampled)
+        return result
 
     def _through(self, kind: Head, hidden: np.ndarray) -> np.ndarray:
         head, shape = self._program(kind), jax.ShapeDtypeStruct((HEAD_ROWS, hidden.shape[1]), np.float32)
@@ -248,6 +274,8 @@ class DeviceRunner:
     def _trace(self, bucket: Shape) -> jax.stages.Traced:
         if isinstance(bucket, Head):
             return trace_head(self.network, self.params, bucket.output)
+        if isinstance(bucket, Ending):
+            return bucket.trace(self.network, self.limits, self._buckets)
         if isinstance(bucket, int):
             return trace_backward(self.network, self.params, abstract_adapters(self.network, self.limits), bucket)
         self._blank_inputs[bucket] = _host_zeros(abstract_inputs(self.network, self.limits, bucket).apart)

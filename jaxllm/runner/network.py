@@ -45,11 +45,24 @@ class Network:
         return kv_format(self.kv_dtype, self.exact, self.platform == "cpu")
 
     @property
+    def branchless(self) -> bool:
+        """Whether steps avoid branches and loops of unknown length, as a GPU's host would wait to read each condition.
+
+        The fused kernels make that cheap, since they read nothing for rows that are not live.
+        """
+        return self.kernels.name == "pallas"
+
+    @property
     def drifts(self) -> bool:
         """Whether the processes of a stage repeat a product that the rules keep whole, and may round it differently."""
         rules, plain = self.plan.rules, not self.model.config.mixture
         divided = all((rules["heads"], rules["mlp"], rules["vocab"], plain or rules["experts"] or rules["expert_mlp"]))
         return not (divided or self.alike) and self.plan.shape.tensor > 1 and self.mesh.is_multi_process
+
+    @property
+    def ends_apart(self) -> bool:
+        """Whether devices may end a step with different hidden states."""
+        return self.plan.shape.stages > 1 or self.drifts
 
     @property
     def width(self) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,19 +12,14 @@ from jax.sharding import PartitionSpec
 
 from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.engine.step import ARRAYS, ROW, Limits, Output
-from jaxllm.kernels.interface import SMALL_STEP, Batch
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.shard import Adapted
 from jaxllm.runner.adapters import abstract_adapters
-from jaxllm.runner.attention import AttentionSettings
+from jaxllm.runner.layers import Carried, run_layers
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, Packet, columns, device_dtype
 from jaxllm.runner.sampler import SAMPLE_WIDTH, sample
-from jaxllm.runner.tables import LayerTables
 from jaxllm.weights.lowrank import Stacks
 from jaxllm.weights.params import Params, on_mesh
-
-Carried = tuple[jax.Array, jax.Array]  # from layer to layer: the activations and the cache
 
 HEAD_ROWS = 64  # of the program that gives whole rows of logits
 
@@ -44,6 +38,17 @@ class Inputs(NamedTuple):
     adapters: Stacks
 
 
+class Unsampled(NamedTuple):
+    """What a branchless step leaves to the sampler's program. The tables are those of `sample_xla`."""
+
+    logits: Any  # [devices * rows, vocab]: each device's own. Those of the last stage count
+    rows: Any
+    positions: Any
+    offsets: Any
+    live: Any
+    lane: Any
+
+
 def abstract_state(network: Network, limits: Limits) -> State:
     tokens = limits.max_step_tokens if limits.stages > 1 else 1
     arriving = on_mesh(network.mesh, (1, tokens, network.width), network.dtype, "layers")
@@ -59,12 +64,13 @@ def abstract_inputs(network: Network, limits: Limits, bucket: Bucket) -> Inputs:
 def trace_step(network: Network, params: Params, limits: Limits, bucket: Bucket) -> jax.stages.Traced:
     """(params, State, Inputs) -> (State, samples, hidden states, each device's ledger or None).
 
-    The samples and hidden states are of the micro-batch that finishes.
+    The samples and hidden states are of the micro-batch that finishes. A branchless step runs one tick, and gives an
+    Unsampled and each device's own hidden states, which a program of endings.py takes from there.
     """
-    state = abstract_state(network, limits)
-    outputs = (specs_of(state), PartitionSpec(), PartitionSpec(), PartitionSpec(AXES))
+    state, same, own = abstract_state(network, limits), PartitionSpec(), PartitionSpec(AXES)
+    step, results = (_tick, (Unsampled(own, *[same] * 5), own)) if network.branchless else (_step, (same, same))
     arguments = (params, state, abstract_inputs(network, limits, bucket))
-    return trace(network, partial(_step, network, bucket), arguments, outputs, donate=(1,))
+    return trace(network, partial(step, network, bucket), arguments, (specs_of(state), *results, own), donate=(1,))
 
 
 def trace_head(network: Network, params: Params, output: Output) -> jax.stages.Traced:
@@ -122,7 +128,7 @@ def _step(
         lambda: state.arriving[0, : bucket.tokens],
     )
     if stages == 1:
-        x, cache = _layers(network, model, inputs.adapters, entering, x, state.cache)
+        x, cache = run_layers(network, model, inputs.adapters, entering, x, state.cache)
         finishing = entering
     else:
         x, cache = _ticks(network, model, bucket, inputs, x, state.cache)
@@ -146,11 +152,33 @@ def _step(
         more = (entering.ticks < stages) & (samples[0, 0] > jnp.iinfo(jnp.int32).min)
         arriving = arriving.at[0, : bucket.tokens].set(lax.cond(more, arrival, lambda: jnp.copy(x)))
         sampled = jnp.where(rows > 0, sampled, state.sampled[finishing["lane"], : bucket.rows])
-    if stages > 1 or network.drifts:
+    if network.ends_apart:
         spread = partial(network.from_the_end, live=finishing.lengths["tokens"])
         hidden = lax.cond(finishing["output"] != Output.SAMPLES, spread, jnp.zeros_like, hidden)
     sampled = lax.dynamic_update_slice(state.sampled, sampled[None], (finishing["lane"], 0))
     return State(cache, arriving, sampled), samples, hidden, links.ledger()
+
+
+def _tick(
+    network: Network, bucket: Bucket, params: Params, state: State, inputs: Inputs
+) -> tuple[State, Unsampled, jax.Array, jax.Array | None]:
+    """`_step` for one tick, up to the logits. Every stage embeds, and runs the head: all but the last for no row."""
+    network = network.begin()
+    model, stages, stage = network.model.bind(params), network.plan.shape.stages, lax.axis_index(STAGE)
+    own, finishing = (bucket.unpack(inputs.packets[at if stages > 1 else 0]) for at in (stage, -1))
+    x = _embed(network, model, own, state.sampled[own["lane"]], inputs.apart["hidden"])
+    if stages > 1:
+        x = jnp.where(stage == 0, x, state.arriving[0, : bucket.tokens])
+    x, cache = run_layers(network, model, inputs.adapters, own, x, state.cache)
+    index, rows = columns(finishing["rows"], ROW)["index"], finishing.lengths["rows"]
+    logits = model.head(x[index, : model.config.hidden_size], network.shard(jnp.where(stage == stages - 1, rows, 0)))
+    arriving = state.arriving
+    if stages > 1:
+        x, logits = lax.optimization_barrier((x, logits))  # the last stage runs the head before it waits for the others
+        arriving = arriving.at[0, : bucket.tokens].set(_hand_over(network, bucket, inputs.packets, jnp.int32(1), x)())
+    tables = finishing["rows"], finishing["positions"][index], finishing["adjustment_starts"], rows, finishing["lane"]
+    ledger = network.links.ledger()
+    return State(cache, arriving, state.sampled), Unsampled(logits, *tables), x.astype(jnp.float32), ledger
 
 
 def _ticks(network: Network, model: Decoder, bucket: Bucket, inputs: Inputs, x: jax.Array, cache: jax.Array) -> Carried:
@@ -169,7 +197,7 @@ def _ticks(network: Network, model: Decoder, bucket: Bucket, inputs: Inputs, x: 
     def tick(index: jax.Array, carried: Carried) -> Carried:
         x, cache = carried
         x = lax.cond(index > 0, lambda: _hand_over(network, bucket, packets, index, x)(), lambda: jnp.copy(x))
-        return _layers(network, model, inputs.adapters, _held(bucket, packets, index), x, cache)
+        return run_layers(network, model, inputs.adapters, _held(bucket, packets, index), x, cache)
 
     return lax.fori_loop(0, bucket.unpack(packets[0]).ticks, tick, (x, cache))
 
@@ -196,52 +224,6 @@ def _embed(network: Network, model: Decoder, packet: Packet, sampled: jax.Array,
     x = jnp.where(packet.lengths["hidden"] > 0, hidden.astype(shard.dtype), widen(model.vocabulary.embed(ids, shard)))
     entered = widen(model.enter(x[:, : config.embedding_size], packet["positions"], shard))
     return jnp.where((packet["first_layer"] == 0) & (packet["stop_layer"] > 0), entered, x)
-
-
-def _layers(
-    network: Network, model: Decoder, adapters: Stacks, packet: Packet, x: jax.Array, cache: jax.Array
-) -> Carried:
-    """Run those of the packet's layers that this stage holds. An empty packet has none."""
-    first, stop = network.stage_layers()
-    tables, size = LayerTables(network, packet), model.config.hidden_size
-    settings = AttentionSettings(network, packet["positions"], _by_token(packet, "long") > 0)
-    live = jnp.arange(len(x)) < packet["starts"][-1]
-    adapted = Adapted(adapters, jnp.where(live, _by_token(packet, "adapters") - 1, -1)) if adapters else None
-    ends = jnp.maximum(packet["first_layer"], first) - first, jnp.minimum(packet["stop_layer"], stop) - first
-
-    def layer(slot: jax.Array, carried: Carried, starts: jax.Array = packet["starts"]) -> Carried:
-        x, cache = carried
-        shard = replace(network.shard(starts[-1], slot, first + slot), adapted=adapted)
-        page_tables, index = tables.of(shard.layer, slot)
-        batch = Batch(starts, packet["positions"], page_tables)
-
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array, sinks: jax.Array | None = None) -> jax.Array:
-            nonlocal cache
-            rotation, scoring = settings.rotation(shard.layer), settings.scoring(shard.layer, sinks)
-            k, v = shard.own_heads(k), shard.own_heads(v)
-            out, cache = network.kernels.attention(q, k, v, cache, index, batch, rotation, scoring)
-            return out.reshape(len(q), -1)
-
-        return model.block(x, attend, shard), cache
-
-    def layer_if_wanted(slot: jax.Array, carried: Carried) -> Carried:
-        slot, x = lax.optimization_barrier((slot, carried[0]))  # or XLA may copy all layers out of a stack at once
-        wanted = (ends[0] <= slot) & (slot < ends[1])
-        y, cache = layer(slot, (x, carried[1]), jnp.where(wanted, packet["starts"], 0))
-        return jnp.where(wanted, y, x), cache
-
-    if network.kernels.name == "pallas" and len(x) <= SMALL_STEP:
-        # One CUDA graph. In a loop the host would wait for each turn's condition, and a branch copies the cache.
-        y, cache = lax.fori_loop(0, network.plan.slots, layer_if_wanted, (x[:, :size], cache), unroll=True)
-    else:
-        y, cache = lax.fori_loop(*ends, layer, (x[:, :size], cache))
-    return jnp.concatenate([y, x[:, size:]], axis=1), cache
-
-
-def _by_token(packet: Packet, name: str) -> jax.Array:
-    """From an array with an entry for each sequence."""
-    tokens = jnp.arange(len(packet["tokens"]))
-    return packet[name][jnp.searchsorted(packet["starts"][1:], tokens, side="right", method="compare_all")]
 
 
 def _sample(network: Network, model: Decoder, packet: Packet, x: jax.Array, apart: dict[str, Any]) -> jax.Array:

@@ -21,7 +21,7 @@ from jaxllm.mesh.rules import Axis, mesh_axes
 from jaxllm.models.declarations import Declaration
 from jaxllm.models.decoder import Decoder
 from jaxllm.weights.declared import DeclaredTensor, declared_tensors
-from jaxllm.weights.slicing import _cuts, slot_count, slots_of
+from jaxllm.weights.slicing import slot_count, slot_cuts, slots_of
 
 Named = dict[str, jax.Array]
 
@@ -141,7 +141,7 @@ def row_sources(declaration: Declaration, plan: ShardPlan) -> np.ndarray:
     devices = _devices(declaration.rows, plan)
     sources = np.full((len(devices), sum(plan.splits[axis].width for axis in declaration.rows)), -1)
     for device in devices:
-        for cut in _cuts(list(tensors), plan, device, None):
+        for cut in slot_cuts(list(tensors), plan, device, None):
             for row, picked in cut.moves:
                 rows = firsts[cut.part.name] + np.array(cut.part.rows)[picked]
                 sources[device, row : row + len(rows)] = rows

@@ -58,16 +58,16 @@ def stack_cuts(declaration: Declaration, plan: ShardPlan, format: Format, stage:
     columns = column_split(declaration, plan, format)
     layers = slots_of(declaration, plan, stage)
     if not declaration.experts:
-        return [_cuts(tensors, plan, rank, columns) for tensors in layers]
+        return [slot_cuts(tensors, plan, rank, columns) for tensors in layers]
     own, width = plan.splits["experts"].ranges[rank], plan.splits["experts"].width
     return [
-        _cuts(tensors, plan, rank, columns, own[index]) if index < len(own) else []
+        slot_cuts(tensors, plan, rank, columns, own[index]) if index < len(own) else []
         for tensors in layers
         for index in range(width)
     ]
 
 
-def _cuts(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | None, expert: int = 0) -> list[Cut]:
+def slot_cuts(tensors: list[Stored], plan: ShardPlan, rank: int, columns: Split | None, expert: int = 0) -> list[Cut]:
     """For one slot.
 
     A slot holds the device's share of each projection, padded to that axis's width. A tensor with several projections

@@ -53,7 +53,7 @@ class OpenedModel:
         )
 
     def _identity(self) -> dict[str, str]:
-        tensors = _tensors(self, range(1))  # for all layers, it might download a tied head to compare it
+        tensors = open_tensors(self, compare_head=False)  # which might download both
         return model_identity(self.config, self.source.folder, tensors)  # type: ignore[attr-defined]
 
 
@@ -103,13 +103,9 @@ def about_the_draft() -> Iterator[None]:
         raise InvalidArgument(f"cannot use draft_model: {error}", param="draft_model") from None
 
 
-def open_tensors(opened: OpenedModel) -> Tensors:
+def open_tensors(opened: OpenedModel, compare_head: bool = True) -> Tensors:
     """With the adapter, if there is one. Only the list of tensors is read."""
-    return _tensors(opened, opened.options.layers)
-
-
-def _tensors(opened: OpenedModel, layers: range | None) -> Tensors:
-    tensors = SavedTensors(opened.config, opened.source, layers)
+    tensors = SavedTensors(opened.config, opened.source, opened.options.layers, compare_head)
     return AdaptedTensors(opened.options.adapter, tensors) if opened.options.adapter else tensors
 
 

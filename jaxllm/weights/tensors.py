@@ -45,10 +45,13 @@ class Tensors(abc.ABC):
 class SavedTensors(Tensors):
     """Those of a source, of which none may be missing or left over. `model` is the one that fits them.
 
-    `held` names those that go with `layers`. The files of the others need not be there.
+    `held` names those that go with `layers`. The files of the others need not be there. Without `compare_head`, a
+    tied head that is saved beside its embedding counts as a tensor of its own, and neither is read.
     """
 
-    def __init__(self, config: ModelConfig, source: Source, layers: range | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, source: Source, layers: range | None = None, compare_head: bool = True
+    ) -> None:
         depth = config.num_hidden_layers
         layers = held_layers(layers, depth)
         self.source = source = with_mxfp4(source)
@@ -56,8 +59,8 @@ class SavedTensors(Tensors):
         saved = _without_prefix(self.model, source)
         embedding, head = self.model.vocabulary.embedding_name, self.model.vocabulary.head_name
         if config.tie_word_embeddings and head in saved:
-            # `convert` has compared them, and stores a head only if it differs.
-            compared = len(layers) == depth and not source.converted  # a part of the model reads at most one of them
+            # `convert` has compared them, and stores a head only if it differs. A part of the model reads at most one.
+            compared = compare_head and len(layers) == depth and not source.converted
             if embedding not in saved or (compared and _equal(source, saved[embedding], saved[head])):
                 saved.setdefault(embedding, saved.pop(head))
             else:  # as transformers does: a head that was trained apart wins over the config

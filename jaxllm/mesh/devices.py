@@ -9,7 +9,6 @@ from itertools import groupby, zip_longest
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
 from jax.sharding import Mesh
 
 from jaxllm.base.errors import InvalidArgument
@@ -22,7 +21,14 @@ MAX_VIRTUAL_DEVICES = 256
 
 
 def has_started() -> bool:
-    return xla_bridge.backends_are_initialized()
+    """JAX has no public call that tells, but from then on it refuses to change the number of CPU devices."""
+    count = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+    try:
+        jax.config.update("jax_num_cpu_devices", max(count, 0) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False
 
 
 def find_devices(wanted: int = 1) -> list[jax.Device]:

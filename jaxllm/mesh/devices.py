@@ -105,8 +105,11 @@ def join_meshes(meshes: Sequence[Mesh]) -> Mesh:
 
 def free_memory(mesh: Mesh) -> int:
     """Bytes that each of this process's devices can still take."""
-    local = mesh.local_devices
-    if local[0].platform == "cpu":
-        return host_memory() // len(local)
-    stats = [device.memory_stats() for device in local]
-    return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
+    return min(free_on(mesh.local_devices))
+
+
+def free_on(devices: Sequence[jax.Device]) -> list[int]:
+    """Bytes that each can still take. CPU devices share their host's memory."""
+    if devices and devices[0].platform == "cpu":
+        return [host_memory() // len(devices)] * len(devices)
+    return [stats["bytes_limit"] - stats["bytes_in_use"] for stats in (device.memory_stats() for device in devices)]

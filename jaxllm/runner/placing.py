@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 from msgspec.structs import astuple
 
-from jaxllm.base.host import host_memory
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
-from jaxllm.mesh.devices import adopt_mesh, find_devices, free_memory, make_mesh
+from jaxllm.mesh.devices import adopt_mesh, find_devices, free_on, make_mesh
 from jaxllm.mesh.hosts import Hosts
 from jaxllm.mesh.net.survey import Link, survey
 from jaxllm.planning.capacity import Device, choose_mesh, plan_for
@@ -36,10 +34,8 @@ def place_model(
         local = [device for device in find_devices(stages) if device in jax.local_devices()]
         platform = local[0].platform
         if platform == "cpu":  # virtual devices beyond those that the stages need would only share the same cores
-            count = -(-stages // hosts.count)
-            sizes = [host_memory() // count] * count
-        else:
-            sizes = [free_memory(Mesh(np.array([device]), ("device",))) for device in local]
+            local = local[:1] * -(-stages // hosts.count)
+        sizes = free_on(local)
         sizes[0] = max(sizes[0] - opened.draft_bytes * (hosts.index == 0), 0)
         devices = [Device(size, host, platform) for host, own in enumerate(hosts.gather(sizes)) for size in own]
         placement = choose_mesh(config, options, devices)

@@ -31,6 +31,19 @@ class InvalidArgument(JaxllmError, ValueError):
     code = "invalid"
 
 
+class OutOfMemory(InvalidArgument):
+    """The options ask for more memory than there is."""
+
+    code = "out_of_memory"
+
+    def without_frames(self) -> Self:
+        """It and its causes let go of their tracebacks, and so of the arrays that those hold."""
+        error: BaseException | None = self
+        while error:
+            error.__traceback__, error = None, error.__cause__ or error.__context__
+        return self
+
+
 class Overloaded(JaxllmError):
     """The queue is full, or the request waited in it too long. Try again later."""
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -24,6 +25,8 @@ from jaxllm.weights.slicing import Cut, slot_layout, slots_of, stack_cuts
 from jaxllm.weights.tensors import Tensors
 
 _READERS = 8  # at most; each holds a few copies of one layer's matrix
+
+_Part = tuple[jax.Device, list[np.ndarray]]  # of a stack, on the host
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,12 @@ class Loader:
     mesh: Mesh
     kept: KeptSlices | None = None  # of these very tensors
 
-    def load(self, paths: Collection[str] | None = None) -> Params:
-        """Those parameters, or all. One is None if it goes with none of the layers that the mesh holds."""
+    def load(self, paths: Collection[str] | None = None, once_read: Callable[[], None] | None = None) -> Params:
+        """Those parameters, or all. One is None if it goes with none of the layers that the mesh holds.
+
+        Each device's part of a stack goes there as soon as it is read. With `once_read`, all wait on the host until
+        that has been called.
+        """
         wanted = {path: stacks for path, stacks in self.formats.items() if paths is None or path in paths}
         # The vocabulary goes first: its temporary copies are the largest, and nothing else is in memory yet.
         order = sorted((s for stacks in wanted.values() for s in stacks), key=lambda s: s.declaration.role != "vocab")
@@ -63,7 +70,11 @@ class Loader:
         slots = [cuts for devices in work.values() for one in devices if not one.found for cuts in one.slots]
         self.tensors.fetch(list(dict.fromkeys(cut.part for cuts in slots for cut in cuts)))
         with progress("Loading", len(slots)) as advance, ThreadPoolExecutor(min(usable_cores(), _READERS)) as pool:
-            loaded = {stack: self._load(stack, devices, pool, advance) for stack, devices in work.items()}
+            read: dict[Stack, Iterable] = {stack: self._read(stack, own, pool, advance) for stack, own in work.items()}
+            if once_read:
+                read = {stack: list(parts) for stack, parts in read.items()}
+                once_read()
+            loaded = {stack: self._place(stack, read.pop(stack)) for stack in order}
         return {path: parameter(own, [loaded[s] for s in own]) if own else None for path, own in wanted.items()}
 
     def _work(self, stack: Stack) -> list[_Work]:
@@ -77,9 +88,10 @@ class Loader:
             work.append(_Work(device, slots, shapes, key, self.kept.find(key, shapes) if self.kept else None))
         return work
 
-    def _load(self, stack: Stack, work: list[_Work], pool: ThreadPoolExecutor, advance: Callable[[float], None]) -> Any:
-        arrays, tree = jax.tree.flatten(abstract_stack(stack, self.plan, self.kernels, self.mesh))
-        layout, placed = slot_layout(stack.declaration, self.plan, stack.format), []
+    def _read(
+        self, stack: Stack, work: list[_Work], pool: ThreadPoolExecutor, advance: Callable[[float], None]
+    ) -> Iterator[_Part]:
+        layout = slot_layout(stack.declaration, self.plan, stack.format)
 
         def fill(slots: list[list[Cut]], shards: Sequence[Any]) -> None:
             one = partial(self._fill, shards, layout, stack.declaration.columns is not None)
@@ -90,7 +102,11 @@ class Loader:
             shards = own.found or (self.kept and self.kept.make(own.key, own.shapes, partial(fill, own.slots)))
             if not shards:
                 fill(own.slots, shards := [_blank(*shape) for shape in own.shapes])
-            placed.append(jax.block_until_ready(jax.device_put(shards, own.device, may_alias=True)))
+            yield own.device, shards
+
+    def _place(self, stack: Stack, parts: Iterable[_Part]) -> Any:
+        arrays, tree = jax.tree.flatten(abstract_stack(stack, self.plan, self.kernels, self.mesh))
+        placed = list(starmap(_put, parts))
         whole = [
             jax.make_array_from_single_device_arrays(array.shape, array.sharding, list(shards))
             for array, shards in zip(arrays, zip(*placed, strict=True), strict=True)
@@ -111,6 +127,10 @@ class Loader:
             del encoded, values  # before the next is read, or the matrix is packed
         for shard, packed in zip(shards, self.kernels.pack(fused, layout) if matrix else [fused], strict=True):
             shard[slot] = packed
+
+
+def _put(device: jax.Device, shards: list[np.ndarray]) -> list[jax.Array]:
+    return jax.block_until_ready(jax.device_put(shards, device, may_alias=True))
 
 
 def _local_devices(mesh: Mesh) -> Iterator[tuple[int, int, jax.Device]]:

@@ -1,15 +1,18 @@
 """New values for some or all of a loaded model's tensors, read by the loader as if they were in its files."""
 
 import difflib
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxllm.base.arrays import FLOAT16_LIMIT, to_host
 from jaxllm.base.declare import refuse
-from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.exhaustion import naming_exhaustion
 from jaxllm.kernels.formats import FLOAT16, Format
 from jaxllm.weights.declared import declared_tensors
 from jaxllm.weights.load import Loader
@@ -64,8 +67,8 @@ class _ReplacedTensors(Tensors):
         return format.encode(self._kept[part]) if part in self._kept else self._base.read(part, format)
 
 
-def replace_weights(loader: Loader, params: Params, given: Mapping[str, Any]) -> tuple[Loader, Params]:
-    """Params of the same shapes, formats and shardings, and the loader to give to the next call."""
+def replace_weights(loader: Loader, params: Params, given: Mapping[str, Any]) -> Loader:
+    """Put arrays of the same shapes, formats and shardings into `params`. Returns the loader for the next call."""
     arrays, model = _match(loader.tensors, given), loader.tensors.model
     layers = range(model.config.num_hidden_layers)
     held = {  # the parameter that each tensor is in, and its format there
@@ -77,8 +80,32 @@ def replace_weights(loader: Loader, params: Params, given: Mapping[str, Any]) ->
     }
     arrays = {name: array for name, array in arrays.items() if name in held}
     loader = replace(loader, tensors=_ReplacedTensors(loader.tensors, arrays, {name: held[name][1] for name in arrays}))
-    changed = {held[name][0] for name in arrays}
-    return loader, params | loader.load(changed)
+    _swap(loader, params, {held[name][0] for name in arrays})
+    return loader
+
+
+def _swap(loader: Loader, params: Params, paths: set[str]) -> None:
+    """The old arrays leave the devices once all the new ones have been read, and before any arrives.
+
+    So the new ones have room, unless the caller holds the old ones too, and then those can be put back.
+    """
+    old = {path: jax.tree.map(weakref.ref, params[path]) for path in paths}
+
+    def let_go() -> None:
+        for path in paths:
+            params[path] = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), params[path]
+            )
+
+    ways = ["delete the params of an earlier differentiable(), and other arrays", "lower kv_cache_tokens"]
+    try:
+        with naming_exhaustion("replacing weights", loader.mesh.devices.flat[0].platform, ways):
+            params.update(loader.load(paths, let_go))
+    except BaseException as error:
+        if any(held() is None for held in jax.tree.leaves(old)):
+            raise Unavailable(f"the old weights are gone, so load the model again: {error}") from error
+        params.update(jax.tree.map(lambda held: held(), old))
+        raise
 
 
 def _match(tensors: Tensors, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument, OutOfMemory
+from jaxllm.base.exhaustion import lower
 from jaxllm.base.mesh_shape import MeshShape, parse_mesh, shapes_for
 from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size
@@ -17,9 +18,16 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.registry import build_model
 from jaxllm.planning.footprint import Footprint
 from jaxllm.planning.paging import choose_layout
-from jaxllm.planning.sizing import check_axes_of, kv_tokens_for, layers_to_hold, longest_context
+from jaxllm.planning.sizing import (
+    check_axes_of,
+    kv_tokens_for,
+    layers_to_hold,
+    longest_context,
+    scratch_bytes,
+    step_sizes,
+)
 
-USABLE = 0.9  # of a device's memory; the rest is left for activations and the runtime
+USABLE = 0.9  # of a device's memory; the rest is left for the runtime, and on a CPU for activations
 ROOMY_TOKENS = 4096  # a mesh that holds less KV cache than this, or than the model's context, is a last resort
 WASTEFUL = 0.2  # a mesh with a larger share of padding is avoided
 ROOMIER, SLOWER = 1.5, 1.2  # other layers are worth naming for this much more KV cache, at this cost or less
@@ -44,10 +52,12 @@ class Share:
     sent: int  # for each token decoded
     received: int
     read: int  # of the weights, for each token decoded: with experts, far fewer than it holds
+    scratch: int = 0  # an estimate for an accelerator's largest step
 
     def kv_tokens(self, memory: int) -> int:
-        """The KV cache that fits beside the weights."""
-        return max(int(memory * USABLE) - self.weights, 0) // (self.kv_per_token * PAGE_SIZE) * PAGE_SIZE
+        """The KV cache that fits beside the weights and the scratch space."""
+        free = max(int(memory * USABLE) - self.weights - self.scratch, 0)
+        return free // (self.kv_per_token * PAGE_SIZE) * PAGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -211,6 +221,7 @@ def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str
     """Each device's share, stage by stage. Of `options`, dtype, quantize, kernels, kv_dtype and sync_dtype count."""
     cost, last = Footprint(config, options, plan, platform == "cpu"), plan.shape.stages - 1
     layout, parts = choose_layout(config, plan.layers, bool(options.draft_model)), []
+    kv, scratch = cost.kv() * layout.layers * layout.tables, _scratch(config, options, plan, platform)
     for stage, layers in enumerate(plan.layers):
         weights = cost.ends(stage) + cost.layers(stage)
         within, hop = cost.within_stage(stage), cost.wire(max(config.hidden_size, config.embedding_size))
@@ -218,7 +229,7 @@ def shares(config: ModelConfig, options: Options, plan: ShardPlan, platform: str
         for rank in range(plan.shape.tensor):
             padding = weights - cost.ends(stage, rank) - cost.layers(stage, rank)
             read = cost.read(stage, cost.experts_chosen(rank=rank))
-            parts.append(Share(layers, weights, padding, cost.kv() * layout.layers * layout.tables, *traffic, read))
+            parts.append(Share(layers, weights, padding, kv, *traffic, read, scratch))
     return parts
 
 
@@ -227,6 +238,12 @@ def draft_bytes(config: ModelConfig, options: Options, large: Options, large_con
     share = shares(config, options, plan_model(config, MeshShape(1, 1)), "cpu")[0]
     tables = choose_layout(large_config, [range(large_config.num_hidden_layers)], drafting=True).tables
     return math.ceil((share.weights + share.kv_per_token * tables * _needed_tokens(large)) / USABLE)
+
+
+def _scratch(config: ModelConfig, options: Options, plan: ShardPlan, platform: str) -> int:
+    if platform == "cpu":
+        return 0
+    return scratch_bytes(options if platform == "gpu" else replace(options, kernels="xla"), config, plan)
 
 
 def _stages(used: list[Device], shape: MeshShape) -> list[list[Device]]:
@@ -250,8 +267,10 @@ def _divide(
 ) -> list[int] | None:
     """Layers for each stage by its speed, as far as memory allows beside a KV cache of `tokens`."""
     cost, total = Footprint(config, options, plan, stages[0][0].platform == "cpu"), len(plan.held)
+    scratch = _scratch(config, options, plan, stages[0][0].platform)
     speeds = [min(device.speed for device in stage) for stage in stages]
     room = [int(min(device.memory for device in stage) * USABLE) - cost.ends(s) for s, stage in enumerate(stages)]
+    room = [free - scratch for free in room]
     wanted, layer, kv = (
         balance_layers(build_model(config).dimensions(), speeds, plan.held),
         cost.layer(),
@@ -274,9 +293,9 @@ def _divide(
 
 def _too_large(
     config: ModelConfig, options: Options, devices: Sequence[Device], tried: Sequence[Placement]
-) -> InvalidArgument:
+) -> OutOfMemory:
     def fullest(placement: Placement) -> tuple[float, float, int, MeshShape, int]:
-        needs = [(share.weights + share.kv_per_token * placement.needed) / USABLE for share in placement.shares]
+        needs = [(s.weights + s.scratch + s.kv_per_token * placement.needed) / USABLE for s in placement.shares]
         memories = [devices[index].memory for index in placement.devices]
         need, memory = max(zip(needs, memories, strict=True), key=lambda pair: pair[0] / max(pair[1], 1))
         return need / max(memory, 1), need, memory, placement.shape, placement.needed
@@ -293,9 +312,11 @@ def _too_large(
         ways.append("lower kv_cache_tokens and max_context")
         if options.kv_dtype != "int8":
             ways.append("set kv_dtype to int8")
+    if whole.scratch:
+        ways += lower(step_sizes(options, False))
     if options.stage_layers:
         ways.append("leave stage_layers out")
-    return InvalidArgument(
+    return OutOfMemory(
         f"the model fits on no mesh of {len(devices)} device{'s' * (len(devices) > 1)} with "
         f"{format_size(sum(device.memory for device in devices))} in all: its weights take "
         f"{format_size(whole.weights)} and a KV cache of {tokens} tokens {format_size(whole.kv_per_token * tokens)}. "

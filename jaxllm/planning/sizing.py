@@ -1,6 +1,6 @@
 """Chooses the limits that the user left open."""
 
-from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument, OutOfMemory
 from jaxllm.base.options import Options
 from jaxllm.base.splits import check_axes, held_layers
 from jaxllm.engine.pages import pages_for
@@ -80,19 +80,18 @@ def choose_limits(
     layout: PageLayout = ONE_TABLE,
 ) -> Limits:
     """`room` is how many tokens of KV cache would fill all the free memory of the fullest device."""
-    step_tokens = _step_tokens(options, cpu)
-    running = min(options.max_running or (64 if cpu else _RUNNING), step_tokens)
+    step_tokens, running = step_sizes(options, cpu).values()
     context = options.max_context or config.max_position_embeddings
     if (tokens := options.kv_cache_tokens) is None:
-        tokens = min(SCRIPT_TOKENS, room // 4)
+        tokens = min(SCRIPT_TOKENS, room // 4 if cpu else _coarse(room // 4, 3))
         if serving:  # a CPU's memory is shared with everything else on the machine
-            tokens = max(tokens, _coarse(room // 8) if cpu else room * 17 // 20)
+            tokens = max(tokens, _coarse(room // 8, 3) if cpu else _coarse(room * 17 // 20, 6))
         least = options.max_context or PAGE_SIZE  # which even a session reaches, if there is room
         least = least if least <= room else kv_tokens_for(options, layout, stages, cpu, least)
         tokens = max(min(tokens, max(running * context, SCRIPT_TOKENS)), least)
     if tokens > room:
         smaller = "" if options.kv_dtype == "int8" else "set kv_dtype to int8, "
-        raise InvalidArgument(
+        raise OutOfMemory(
             f"a KV cache of {tokens} tokens does not fit in the free memory, which holds {room}; "
             f"lower kv_cache_tokens and max_context, {smaller}quantize the model, or use more devices"
         )
@@ -111,9 +110,15 @@ def short_length(config: ModelConfig) -> int:
     return max((rope.short_length for rope in config.layer_ropes or (config.rope,) if rope), default=0)
 
 
-def _coarse(tokens: int) -> int:
-    """Rounded up to three bits. Free memory differs from start to start, and a pool's size is part of its programs."""
-    return tokens + -tokens % (1 << max(tokens.bit_length() - 3, 0))
+def step_sizes(options: Options, cpu: bool) -> dict[str, int]:
+    """The two options that a step's scratch space grows with, as given or by default."""
+    tokens = _step_tokens(options, cpu)
+    return {"max_step_tokens": tokens, "max_running": min(options.max_running or (64 if cpu else _RUNNING), tokens)}
+
+
+def _coarse(tokens: int, bits: int) -> int:
+    """Rounded up to so many. Free memory differs from start to start, and a pool's size is part of its programs."""
+    return tokens + -tokens % (1 << max(tokens.bit_length() - bits, 0))
 
 
 def _step_tokens(options: Options, cpu: bool) -> int:

@@ -110,6 +110,31 @@ def free_memory(mesh: Mesh) -> int:
 
 def free_on(devices: Sequence[jax.Device]) -> list[int]:
     """Bytes that each can still take. CPU devices share their host's memory."""
-    if devices and devices[0].platform == "cpu":
-        return [host_memory() // len(devices)] * len(devices)
-    return [stats["bytes_limit"] - stats["bytes_in_use"] for stats in (device.memory_stats() for device in devices)]
+    reports = map(memory_stats, devices)
+    return [each["bytes_limit"] - each["bytes_in_use"] if each else host_memory() // len(devices) for each in reports]
+
+
+def free_in_one_piece(mesh: Mesh) -> int:
+    """`free_memory` for one array, if the allocator tells of its largest block. One that does not says 0."""
+    pieces = []
+    for stats in filter(None, map(memory_stats, mesh.local_devices)):
+        if largest := stats.get("largest_free_block_bytes"):  # of its pool, which may yet grow to the limit
+            pieces.append(max(largest, stats["bytes_limit"] - stats.get("pool_bytes", stats["bytes_limit"])))
+    return min([free_memory(mesh), *pieces])
+
+
+def has_own_memory(mesh: Mesh) -> bool:
+    return bool(memory_stats(mesh.local_devices[0]))
+
+
+def memory_stats(device: jax.Device) -> dict[str, int] | None:
+    """An accelerator's allocator's, or None for a CPU."""
+    if device.platform == "cpu":
+        return None
+    if not (stats := device.memory_stats() or {}).get("bytes_limit"):
+        allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR")
+        raise InvalidArgument(
+            f"JAX does not tell how much memory {device.device_kind} has, so the KV pool cannot be sized"
+            + (f"; unset XLA_PYTHON_CLIENT_ALLOCATOR, which is {allocator}" if allocator else "")
+        )
+    return stats

@@ -1,48 +1,43 @@
 """From options to a runner: mesh, plan, kernels, weights, KV pool."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxllm.base.errors import OutOfMemory
+from jaxllm.base.exhaustion import naming_exhaustion, smaller_weights
 from jaxllm.base.mesh_shape import AXES, MeshShape
 from jaxllm.base.options import Options
-from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, Description, Limits
+from jaxllm.engine.step import Description
 from jaxllm.kernels.formats import FORMATS
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.select import select_kernels
-from jaxllm.mesh.devices import free_memory
 from jaxllm.mesh.hosts import Hosts, all_hosts
 from jaxllm.mesh.select import select_links
 from jaxllm.planning.capacity import plan_for
 from jaxllm.planning.footprint import quantization
 from jaxllm.planning.paging import choose_layout
-from jaxllm.planning.sizing import check_context, choose_limits, scratch_bytes
-from jaxllm.runner.adapters import abstract_adapters
+from jaxllm.planning.sizing import check_context
 from jaxllm.runner.compile_cache import enable_compile_cache, replace_damaged_entries
 from jaxllm.runner.device import DeviceRunner
-from jaxllm.runner.draft import DraftRunner
 from jaxllm.runner.facts import model_facts
 from jaxllm.runner.network import Network
 from jaxllm.runner.opening import OpenedModel, about_the_draft, open_tensors
 from jaxllm.runner.placing import place_model
+from jaxllm.runner.pool import Loaded, RunnerStart
 from jaxllm.weights.adapter import saved_tensors
 from jaxllm.weights.formats import plan_formats
 from jaxllm.weights.kept import KeptSlices
 from jaxllm.weights.load import Loader, local_names
-from jaxllm.weights.params import Params
 from jaxllm.weights.published import log_imports
 from jaxllm.weights.tensors import Tensors
 
 log = logging.getLogger(__name__)
-
-Loaded = tuple[Network, Params]
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,14 @@ class Lent:
 
 
 def build_runner(opened: OpenedModel, serving: bool, lent: Lent | None = None) -> DeviceRunner:
-    """Every process of the mesh calls it, and all return or raise together. A worker decides itself when to compile."""
+    """Every process of the mesh calls it, and all return or raise together."""
+    try:
+        return _build_runner(opened, serving, lent)
+    except OutOfMemory as error:  # its frames hold what was loaded, while a script or a notebook tries again
+        raise error.without_frames()  # noqa: B904 - it is the same error
+
+
+def _build_runner(opened: OpenedModel, serving: bool, lent: Lent | None) -> DeviceRunner:
     options, config, hosts = opened.options, opened.config, all_hosts(opened.options.mesh)
     tensors = hosts.together(lambda: open_tensors(opened))
     if hosts.count > 1:
@@ -73,29 +75,14 @@ def build_runner(opened: OpenedModel, serving: bool, lent: Lent | None = None) -
     draft_context = hosts.gather(draft[0].model.config.max_position_embeddings if draft else 0)[0]
     network = replace(network, layout=choose_layout(config, network.plan.layers, drafting=draft_context > 0))
     shape, platform, kernels = network.plan.shape, network.platform, network.kernels.name
-    scratch = 0 if platform == "cpu" else scratch_bytes(replace(options, kernels=kernels), config, network.plan)
-    slots: dict[str, Any] = {"adapters": options.max_adapters or 0, "adapter_rank": options.max_adapter_rank or 0}
-    scratch += _bytes(abstract_adapters(network, Limits(1, 1, 1, 1, **slots)))
-    room = min(hosts.gather(_kv_room(network, params, draft, lent.memory if lent else None, scratch)))
-    limits = choose_limits(options, config, shape.stages, platform == "cpu", room, serving, network.layout)
-    limits = replace(limits, draft_context=min(draft_context, limits.max_context), **slots)
     placement = tuple(map(len, network.plan.layers)), tuple(device.process_index for device in mesh.devices.flat)
     formats, held = quantization(config, options), network.plan.held
     description = Description(
         str(shape), kernels, platform, formats, *placement, network.kv_format, held.start, held.stop
     )
     network.links.connect()
-
-    def start() -> DeviceRunner:
-        untouched, alone = bool(lent) and kernels == "native", replace(limits, stages=1, layout=ONE_TABLE, adapters=0)
-        small = DeviceRunner(*draft, alone, description, None, untouched) if draft else None
-        drafter = DraftRunner(small, small.network.model.config, config) if small else None
-        runner = DeviceRunner(network, params, limits, description, drafter, untouched)
-        if serving and not lent:
-            runner.compile_all()
-        return runner
-
-    return hosts.together(start)
+    offered = lent.memory if lent else None
+    return RunnerStart(options, network, params, draft, draft_context, description, hosts, serving, offered).runner()
 
 
 def load_network(
@@ -128,7 +115,8 @@ def load_network(
             )
     loader = Loader(tensors, plan_formats(model, stored.__getitem__, options), plan, kernels, mesh)
     network = Network(model, plan, kernels, links, mesh, platform, options.dtype == "float32", loader, alike)
-    return replace(network, kv_dtype=options.kv_dtype), hosts.together(replace(loader, kept=kept).load)
+    guard = naming_exhaustion("loading the weights", platform, smaller_weights(quantization(model.config, options)))
+    return replace(network, kv_dtype=options.kv_dtype), hosts.together(guard(replace(loader, kept=kept).load))
 
 
 def _load_draft(opened: OpenedModel, mesh: Mesh, kept: KeptSlices | None) -> Loaded | None:
@@ -137,26 +125,3 @@ def _load_draft(opened: OpenedModel, mesh: Mesh, kept: KeptSlices | None) -> Loa
     with about_the_draft():
         alone = Mesh(np.array([mesh.local_devices[:1]]), AXES)
         return load_network(opened.draft.options, open_tensors(opened.draft), alone, Hosts(), kept)
-
-
-def _kv_room(network: Network, params: Params, draft: Loaded | None, memory: int | None, scratch: int) -> int:
-    """How many tokens of KV cache would fill the free memory of this process's devices.
-
-    A CPU worker goes by the `memory` that it offered alone. Another mesh may still hold some, and the same answer each
-    time means the same programs.
-    """
-    cpu = network.platform == "cpu"
-    free = memory if memory is not None and cpu else max(free_memory(network.mesh) - scratch, 0)
-    if memory is not None:
-        # The layer slots that a short stage leaves empty take no memory on a CPU.
-        stage = np.argwhere(network.mesh.devices == network.mesh.local_devices[0])[0, 0]
-        used = len(network.plan.layers[stage]) / network.plan.slots if network.platform == "cpu" else 1
-        weights = used * _bytes(params) + (_bytes(draft[1]) if draft else 0)
-        free = min(free, max(int(memory / len(network.mesh.local_devices) - weights - scratch * cpu), 0))
-    page = _bytes(network.cache(1)) + (_bytes(draft[0].cache(1)) if draft else 0)
-    return free // (page * network.layout.tables) * PAGE_SIZE
-
-
-def _bytes(arrays: Any) -> int:
-    """On one device."""
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(arrays))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from jaxllm.base.adapter_options import DEFAULT_SLOTS, room_for
-from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument, OutOfMemory
 from jaxllm.base.options import Options, public_name
 from jaxllm.engine.adapters import Adapters
 from jaxllm.engine.intake import Intake
@@ -99,6 +99,11 @@ def _open_draft(options: Options, name: str, source: Source | None) -> OpenedMod
 def about_the_draft() -> Iterator[None]:
     try:
         yield
+    except OutOfMemory:
+        raise OutOfMemory(
+            "draft_model does not fit beside the model; leave it out, choose a smaller one, or quantize the model",
+            param="draft_model",
+        ) from None
     except InvalidArgument as error:
         raise InvalidArgument(f"cannot use draft_model: {error}", param="draft_model") from None
 

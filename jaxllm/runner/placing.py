@@ -9,12 +9,15 @@ import jax
 from jax.sharding import Mesh
 from msgspec.structs import astuple
 
+from jaxllm.base.errors import OutOfMemory
+from jaxllm.base.exhaustion import either, more_memory
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import Options
 from jaxllm.mesh.devices import adopt_mesh, find_devices, free_on, make_mesh
 from jaxllm.mesh.hosts import Hosts
 from jaxllm.mesh.net.survey import Link, survey
-from jaxllm.planning.capacity import Device, choose_mesh, plan_for
+from jaxllm.models.config import ModelConfig
+from jaxllm.planning.capacity import USABLE, Device, Placement, choose_mesh, plan_for
 from jaxllm.planning.speed import Cluster, Pace, quickest
 from jaxllm.runner.opening import OpenedModel
 from jaxllm.runner.probe import measure_pace
@@ -35,10 +38,10 @@ def place_model(
         platform = local[0].platform
         if platform == "cpu":  # virtual devices beyond those that the stages need would only share the same cores
             local = local[:1] * -(-stages // hosts.count)
-        sizes = free_on(local)
+        sizes = plannable(local)
         sizes[0] = max(sizes[0] - opened.draft_bytes * (hosts.index == 0), 0)
         devices = [Device(size, host, platform) for host, own in enumerate(hosts.gather(sizes)) for size in own]
-        placement = choose_mesh(config, options, devices)
+        placement = fitting_mesh(config, options, devices)
         weighed = platform == "cpu" and hosts.count > 1 and options.links != "xla" and not options.stage_layers
         if weighed and not any(hosts.gather(hosts.together(lambda: _lacks_files(opened, tensors)))):
             placement = quickest(config, options, _measure(options, hosts, devices, local), placement)
@@ -48,6 +51,20 @@ def place_model(
     shape = parse_mesh(options.mesh)
     plan_for(config, options, shape)  # a mesh that the model cannot use should not start JAX
     return options, make_mesh(shape, per_process)
+
+
+def plannable(devices: Sequence[jax.Device]) -> list[int]:
+    """Each one's memory for the planner, which leaves the runtime a share that a GPU's allocator has left already."""
+    return [
+        int(free / USABLE) if d.platform == "gpu" else free for d, free in zip(devices, free_on(devices), strict=True)
+    ]
+
+
+def fitting_mesh(config: ModelConfig, options: Options, devices: Sequence[Device]) -> Placement:
+    try:
+        return choose_mesh(config, options, devices)
+    except OutOfMemory as error:
+        raise OutOfMemory(either([str(error), *more_memory(devices[0].platform)])) from None
 
 
 def _lacks_files(opened: OpenedModel, tensors: Tensors) -> bool:

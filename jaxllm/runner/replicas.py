@@ -8,14 +8,15 @@ from jax.sharding import Mesh
 from jaxllm.base.errors import InvalidArgument
 from jaxllm.base.host import host_memory, usable_cores
 from jaxllm.base.mesh_shape import AXES, MeshShape, parse_mesh
-from jaxllm.mesh.devices import find_devices, free_memory, free_on, make_meshes, replica_meshes
+from jaxllm.mesh.devices import find_devices, free_memory, make_meshes, replica_meshes
 from jaxllm.mesh.hosts import Hosts
-from jaxllm.planning.capacity import Device, choose_mesh
+from jaxllm.planning.capacity import Device
 from jaxllm.planning.replicas import beside_draft
 from jaxllm.runner.build import Lent, build_runner
 from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.facts import model_facts
 from jaxllm.runner.opening import OpenedModel, open_tensors
+from jaxllm.runner.placing import fitting_mesh, plannable
 
 
 def build_replicas(opened: OpenedModel, serving: bool, hosts: Hosts) -> tuple[list[Mesh], list[DeviceRunner]]:
@@ -62,9 +63,9 @@ def _choose_meshes(opened: OpenedModel, hosts: Hosts) -> tuple[OpenedModel, list
     each = max(stages, hosts.count // count) if platform == "cpu" else max(len(found) // count, 1)
     meshes = make_meshes(MeshShape(each, 1), count)
     local = [device for mesh in meshes for device in mesh.local_devices]
-    memory = min(hosts.gather(min(free_on(local), default=0)))
+    memory = min(hosts.gather(min(plannable(local), default=0)))
     devices = [Device(memory, device.process_index, platform) for device in meshes[0].devices.flat]
-    placement = choose_mesh(opened.config, options, beside_draft(devices, opened.draft_bytes))
+    placement = fitting_mesh(opened.config, options, beside_draft(devices, opened.draft_bytes))
     meshes = [Mesh(mesh.devices.reshape(placement.shape.stages, placement.shape.tensor), AXES) for mesh in meshes]
     return replace(opened, options=replace(options, stage_layers=placement.stage_layers)), meshes
 

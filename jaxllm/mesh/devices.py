@@ -9,7 +9,6 @@ from itertools import groupby, zip_longest
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
 from jax.sharding import Mesh
 
 from jaxllm.base.errors import InvalidArgument
@@ -22,7 +21,14 @@ MAX_VIRTUAL_DEVICES = 256
 
 
 def has_started() -> bool:
-    return xla_bridge.backends_are_initialized()
+    """JAX has no public call that tells, but from then on it refuses to change the number of CPU devices."""
+    count = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+    try:
+        jax.config.update("jax_num_cpu_devices", max(count, 0) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False
 
 
 def find_devices(wanted: int = 1) -> list[jax.Device]:
@@ -99,8 +105,36 @@ def join_meshes(meshes: Sequence[Mesh]) -> Mesh:
 
 def free_memory(mesh: Mesh) -> int:
     """Bytes that each of this process's devices can still take."""
-    local = mesh.local_devices
-    if local[0].platform == "cpu":
-        return host_memory() // len(local)
-    stats = [device.memory_stats() for device in local]
-    return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
+    return min(free_on(mesh.local_devices))
+
+
+def free_on(devices: Sequence[jax.Device]) -> list[int]:
+    """Bytes that each can still take. CPU devices share their host's memory."""
+    reports = map(memory_stats, devices)
+    return [each["bytes_limit"] - each["bytes_in_use"] if each else host_memory() // len(devices) for each in reports]
+
+
+def free_in_one_piece(mesh: Mesh) -> int:
+    """`free_memory` for one array, if the allocator tells of its largest block. One that does not says 0."""
+    pieces = []
+    for stats in filter(None, map(memory_stats, mesh.local_devices)):
+        if largest := stats.get("largest_free_block_bytes"):  # of its pool, which may yet grow to the limit
+            pieces.append(max(largest, stats["bytes_limit"] - stats.get("pool_bytes", stats["bytes_limit"])))
+    return min([free_memory(mesh), *pieces])
+
+
+def has_own_memory(mesh: Mesh) -> bool:
+    return bool(memory_stats(mesh.local_devices[0]))
+
+
+def memory_stats(device: jax.Device) -> dict[str, int] | None:
+    """An accelerator's allocator's, or None for a CPU."""
+    if device.platform == "cpu":
+        return None
+    if not (stats := device.memory_stats() or {}).get("bytes_limit"):
+        allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR")
+        raise InvalidArgument(
+            f"JAX does not tell how much memory {device.device_kind} has, so the KV pool cannot be sized"
+            + (f"; unset XLA_PYTHON_CLIENT_ALLOCATOR, which is {allocator}" if allocator else "")
+        )
+    return stats

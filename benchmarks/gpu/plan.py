@@ -11,7 +11,7 @@ MODELS, FORMATS = ("llama", "mixture", "bloom"), ("bfloat16", "int4", "int8")
 PEER = "transformers"
 ALONE = ("decode-1", "prefill", "long-decode", "long-prefill")  # two programs serve all four
 TOGETHER = ("decode-16", "decode-64")
-_SECONDS = 240  # for a row, which may have to load the model and compile a step
+_SECONDS = 180  # for a row, which may have to load the model and compile a step
 
 
 def speed_parts(scale: str, device: str, archive: Path) -> Iterator[list[Task]]:

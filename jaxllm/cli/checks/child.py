@@ -27,7 +27,6 @@ def main() -> None:
         row = _row(function, arguments)
         faulthandler.cancel_dump_traceback_later()
         warnings = list(dict.fromkeys(record.getMessage().strip()[:800] for record in heard.buffer))
-        heard.flush()
         print(json.dumps(row | {"warnings": warnings[:20]}), file=answers, flush=True)
 
 

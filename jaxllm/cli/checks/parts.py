@@ -39,7 +39,7 @@ class Row:
     status: Literal["ok", "failed", "skipped"] = "ok"
     detail: str = ""  # why it is not ok: one line, and then any traceback
     figures: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)  # among them, each kernel that gave way
+    warnings: list[str] = field(default_factory=list)  # of its process so far, such as that a kernel gave way
     seconds: float = 0
 
 

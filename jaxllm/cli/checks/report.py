@@ -32,7 +32,8 @@ def markdown(report: Report, more: Iterable[str] = ()) -> str:
     """`more` are lines to follow the checks."""
     failed = [row for row in report.rows if row.status == "failed"]
     warnings = dict.fromkeys(" ".join(text.split()) for row in report.rows for text in row.warnings)
-    outcome = f"{len(failed)} of {len(report.rows)} failed" if failed else "passed" + ", with warnings" * bool(warnings)
+    ran = sum(row.status != "skipped" for row in report.rows)
+    outcome = f"{len(failed)} of {ran} failed" if failed else f"all {ran} passed" + ", with warnings" * bool(warnings)
     lines = [f"## jaxllm check: {outcome}", *table("Machine", ("", ""), _machine(report))]
     lines += table("Kernels against their twins", ("Kernel", "Result", "Error"), _checks(report, "kernel/", "error"))
     header = "Model", "Result", "Kernels", "Prefill error", "Decode error"

@@ -67,7 +67,7 @@ def model_tasks(devices: Devices, kernels: str, thorough: bool = False) -> Itera
 
 
 def _fused_cases(thorough: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    sizes = (16, 64) if thorough else (16,)
+    sizes = (8, 16, 64) if thorough else (8,)  # each takes another tile
     products = [(format, "bfloat16", tokens) for format in FORMATS if format != "float32" for tokens in sizes]
     for format, dtype, tokens in [*products, ("float32", "float32", 16)]:
         fields = {"format": format, "dtype": dtype, "tokens": tokens}
@@ -82,7 +82,7 @@ def _fused_cases(thorough: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
     }
     if thorough:
         variants |= {"plain-heads": {"kv_heads": 32}, "wide-heads": {"heads": 8, "kv_heads": 4, "head_dim": 256}}
-    for (name, fields), tokens in product(variants.items(), (*sizes, 272)):
+    for (name, fields), tokens in product(variants.items(), (16, 64, 272) if thorough else (16, 272)):
         yield f"attention/{name}", "AttentionCase", plain | fields | {"tokens": tokens}
     yield "attention/grouped-queries", "AttentionCase", plain | {"dtype": "float32", "tokens": 16}
     yield "attention/cudnn", "AttentionCase", plain | {"tokens": 1024, "cudnn": True}

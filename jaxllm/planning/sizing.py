@@ -44,7 +44,7 @@ def check_context(options: Options, config: ModelConfig) -> None:
 
 
 def scratch_bytes(options: Options, config: ModelConfig, plan: ShardPlan) -> int:
-    """What the largest step needs on an accelerator beside weights and KV cache, as an estimate."""
+    """What the largest steps need on an accelerator beside weights and KV cache, as an estimate."""
     width, hidden = {axis: split.width for axis, split in plan.splits.items()}, config.hidden_size
     matrices = [d for d in build_model(config).declarations().values() if d.columns and d.place == "layers"]
     widest = max(sum(width[axis] for axis in matrix.rows) for matrix in matrices)
@@ -52,10 +52,12 @@ def scratch_bytes(options: Options, config: ModelConfig, plan: ShardPlan) -> int
     layer = widest * (4 * tokens + size * hidden)  # the widest product, and its matrix, copied or unpacked
     if config.mixture:  # each choice of an expert has its own input and results, both sorted and not
         layer = max(layer, tokens * config.mixture.chosen * (12 * hidden + 20 * width["expert_mlp"]))
-    head = 12 * min(max(options.max_running or _RUNNING, 64), tokens) * config.vocab_size  # the sampler's logits
-    if options.kernels == "xla":  # the head is copied too
-        head += size * hidden * width["vocab"]
-    return 16 * tokens * hidden + max(layer, head * plan.has_head)
+    rows, states = min(max(options.max_running or _RUNNING, 64), tokens), 4 * tokens * hidden
+    logits = 4 * rows * config.vocab_size * plan.has_head
+    head = size * hidden * width["vocab"] * (plan.has_head and options.kernels == "xla")  # it is copied too
+    temporary = max(4 * states + max(layer, head + logits), 7 * logits)  # the step's, or the sampler's
+    in_flight = (plan.shape.stages + 1) * (logits + 2 * states)
+    return temporary + in_flight + 4 * states  # the last is for each size of step's blank inputs
 
 
 def kv_tokens_for(options: Options, layout: PageLayout, stages: int, cpu: bool, context: int) -> int:

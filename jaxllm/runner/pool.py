@@ -62,8 +62,10 @@ class RunnerStart:
 
     def _beside_scratch(self) -> DeviceRunner:
         network = self.network
-        options = replace(self.options, kernels=network.kernels.name)
-        estimate = scratch_bytes(options, network.model.config, network.plan)
+        estimate = sum(
+            scratch_bytes(replace(self.options, kernels=each.kernels.name), each.model.config, each.plan)
+            for each in ([network, self.draft[0]] if self.draft else [network])
+        )
         ample, likely, most = (self._room(times * estimate) for times in (_AMPLE, 1, 0))
         try:
             limits = self._limits(likely)

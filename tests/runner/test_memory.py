@@ -120,7 +120,9 @@ def test_a_server_compiles_before_it_makes_its_pool_and_again_if_the_estimate_wa
 
 @pytest.mark.parametrize("mesh", ["1x1", pytest.param("2x2", marks=pytest.mark.slow)])
 def test_a_draft_model_and_adapters_count(tiny_llama, card, events, mesh):
-    options = Options(tiny_llama, draft_model=tiny_llama, max_adapters=2, **SMALL | {"mesh": mesh, "max_step_tokens": 1})
+    options = Options(
+        tiny_llama, draft_model=tiny_llama, max_adapters=2, **SMALL | {"mesh": mesh, "max_step_tokens": 1}
+    )
     card.limit = 12 * MB
     runner, _ = load_model(options, True)
     scratch = temporary_bytes(runner) + temporary_bytes(runner._draft.runner)

@@ -51,10 +51,7 @@ class Shard:
             return self
         before = jnp.asarray(np.searchsorted(layers, range(self.plan.layers[-1].stop + 1)), jnp.int32)
         first = self.layer - self.slot if self.first is None else self.first
-        slot = before[self.layer] - before[first]
-        if self.among is not None:  # it also runs for other layers, whose slot might be past the stack's end
-            slot = jnp.where(self.live > 0, slot, 0)
-        return replace(self, slot=slot, first=first)
+        return replace(self, slot=before[self.layer] - before[first], first=first)
 
     def through(
         self, x: jax.Array, weight: Matrix | Mixed, product: Callable[[jax.Array, Matrix, "Shard"], jax.Array]

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.engine.step import ARRAYS, ROW, Limits, Output
+from jaxllm.kernels.interface import SMALL_STEP
 from jaxllm.models.decoder import Decoder
 from jaxllm.runner.adapters import abstract_adapters
 from jaxllm.runner.layers import Carried, run_layers
@@ -22,6 +23,8 @@ from jaxllm.weights.lowrank import Stacks
 from jaxllm.weights.params import Params, on_mesh
 
 HEAD_ROWS = 64  # of the program that gives whole rows of logits
+# XLA points cuBLAS at a matrix in its stack. For a matmul of its own making, it may copy the matrix out first.
+_MATRICES_IN_PLACE = {"xla_gpu_enable_triton_gemm": False}
 
 
 class State(NamedTuple):
@@ -70,7 +73,8 @@ def trace_step(network: Network, params: Params, limits: Limits, bucket: Bucket)
     state, same, own = abstract_state(network, limits), PartitionSpec(), PartitionSpec(AXES)
     step, results = (_tick, (Unsampled(own, *[same] * 5), own)) if network.branchless else (_step, (same, same))
     arguments = (params, state, abstract_inputs(network, limits, bucket))
-    return trace(network, partial(step, network, bucket), arguments, (specs_of(state), *results, own), donate=(1,))
+    options = _MATRICES_IN_PLACE if network.branchless and bucket.tokens > SMALL_STEP else None
+    return trace(network, partial(step, network, bucket), arguments, (specs_of(state), *results, own), (1,), options)
 
 
 def trace_head(network: Network, params: Params, output: Output) -> jax.stages.Traced:
@@ -98,7 +102,12 @@ def specs_of(arrays: Any) -> Any:
 
 
 def trace(
-    network: Network, function: Callable, arguments: tuple, out_specs: Any, donate: tuple[int, ...] = ()
+    network: Network,
+    function: Callable,
+    arguments: tuple,
+    out_specs: Any,
+    donate: tuple[int, ...] = (),
+    options: dict[str, Any] | None = None,
 ) -> jax.stages.Traced:
     """Trace what each device does."""
     mapped = jax.shard_map(
@@ -106,7 +115,7 @@ def trace(
     )
     with own_settings():
         # A kept program is known by its text, which must therefore show every argument that it will check.
-        return jax.jit(mapped, donate_argnums=donate, keep_unused=True).trace(*arguments)
+        return jax.jit(mapped, donate_argnums=donate, keep_unused=True, compiler_options=options).trace(*arguments)
 
 
 @contextmanager

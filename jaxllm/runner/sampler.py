@@ -174,10 +174,10 @@ def _draw_branchless(
     floor = nucleus = rejected = jnp.full(len(logits), -jnp.inf)
     if ranks:
         floor = jnp.where(rows["top_k"] > 0, _threshold(logits, jnp.ones_like(logits), rows["top_k"]), floor)
-        share = rows["top_p"] * _mass(logits, weights, floor)
-        nucleus = jnp.where(rows["top_p"] < 1, jnp.maximum(_threshold(logits, weights, share), floor), floor)
-    for turn in range(turns):
-        token, rejected = _propose(logits, weights, floor if turn < turns - 1 else nucleus, rejected, rows, turn)
+        kept, share = jnp.where(logits >= _each(floor), logits, -jnp.inf), rows["top_p"] * _mass(logits, weights, floor)
+        nucleus = jnp.where(rows["top_p"] < 1, jnp.maximum(_threshold(kept, weights, share), floor), floor)
+    for turn, number in enumerate(lax.optimization_barrier([*map(jnp.int32, range(turns))])):
+        token, rejected = _propose(logits, weights, floor if turn < turns - 1 else nucleus, rejected, rows, number)
         tokens, pending = jnp.where(pending, token, tokens), pending & (rejected < nucleus)
     return tokens
 
@@ -219,12 +219,10 @@ def _threshold(logits: jax.Array, weights: jax.Array, goal: jax.Array) -> jax.Ar
     """The highest that logits with `goal` of the weight, and more than none, reach; else -inf. Found digit by digit."""
 
     def refine(key: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
-        tried = _as_float(key | jnp.arange(1, 1 << _RADIX_BITS, dtype=jnp.uint32)[:, None] << shift)
-        parts = [jnp.where(logits >= _each(floor), weights, 0) for floor in tried]
-        # As one reduction, they are sure to share one reading of the logits.
-        sums = lax.reduce(parts, [np.float32(0)] * len(parts), lambda a, b: [*map(lax.add, a, b)], (2,))
-        masses = jnp.stack(sums).sum(axis=2)
-        return key | ((masses > 0) & (masses >= goal)).sum(axis=0, dtype=jnp.uint32) << shift, None
+        tried = key[:, None] | jnp.arange(1 << _RADIX_BITS, dtype=jnp.uint32) << shift
+        reached = logits[..., None] >= _as_float(tried)[:, None, None]  # digits last, so they share a logit's reading
+        masses = jnp.where(reached, weights[..., None], 0).sum(axis=(1, 2))
+        return jnp.where((masses > 0) & (masses >= goal[:, None]), tried, key[:, None]).max(axis=1), None
 
     shifts = np.arange(0, 32, _RADIX_BITS, dtype=np.uint32)[::-1]
     key, _ = lax.scan(refine, jnp.zeros(len(logits), jnp.uint32), shifts, unroll=True)

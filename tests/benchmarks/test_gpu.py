@@ -26,27 +26,27 @@ from tests.configs import config_of
 LLAMA_MATRICES = 8_030_261_248 - 2 * 128256 * 4096 - 65 * 4096  # its parameters, less its tables and norms
 
 
-def test_a_crash_costs_one_row_and_a_second_run_goes_on(tmp_path, capsys, monkeypatch):
+def test_a_run_goes_on_from_its_results_and_a_crash_costs_one_row(tmp_path, capsys, monkeypatch):
     def with_a_crash(*arguments):
-        crash = Task("speed/llama/int8/decode-1/auto", "tests.cli.faults:segfault")
+        crash = Task("speed/mixture/int4/prefill/auto", "tests.cli.faults:segfault")
         return [[crash if task.name == crash.name else task for task in part] for part in speed_parts(*arguments)]
 
     monkeypatch.setattr(run, "speed_parts", with_a_crash)
-    flags = ["--small", f"--out={tmp_path}", "--only", "speed/llama/int8/decode-1/auto", "kernel/native/portable"]
-    assert run.main([*flags, "speed/llama/int8/prefill/auto"]) == 1
-    assert "failed" in capsys.readouterr().out
-    assert run.main([*flags, "speed/mixture/int4/decode-1/auto", "profile/mixture/int4/decode-1"]) == 1
-    progress = capsys.readouterr().out.partition("##")[0]
-    assert "speed/mixture" in progress and "speed/llama" not in progress
+    earlier, done = results.Results(tmp_path), Row("speed/mixture/int4/decode-1/auto", figures={"tokens_per_second": 7})
+    earlier.add(Row("ceilings", figures={"bytes_per_second": 1e10, "operations_per_second": 1e11}))
+    earlier.add(done)
+    picked = done.name, "speed/mixture/int4/*prefill/auto", "speed/mixture/int4/long-decode/auto", "profile/mix*/int4"
+    assert run.main(["--small", f"--out={tmp_path}", "--only", *picked]) == 1
 
-    report = results.read(tmp_path / results.NAME)
-    assert [row.name for row in report.rows if row.status != "ok"] == ["speed/llama/int8/decode-1/auto"]
+    rows = results.read(tmp_path / results.NAME).rows
+    assert done in rows and [row.status for row in rows[3:]] == ["failed", *["ok"] * 4]
+    capsys.readouterr()
     assert run.main(["--summary", str(tmp_path / results.NAME)]) == 1
     text = capsys.readouterr().out
     assert text == (tmp_path / "summary.md").read_text() and "crashed: Segmentation fault" in text
     assert text.count("% of bandwidth") == text.count("% of matmul rate") == 1
     with zipfile.ZipFile(tmp_path / "profiles.zip") as archive:
-        assert "plugins/profile/mixture-int4-decode-1/card.xplane.pb" in archive.namelist()
+        assert "plugins/profile/mixture-int4-prefill/card.xplane.pb" in archive.namelist()
 
 
 @pytest.mark.slow

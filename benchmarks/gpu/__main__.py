@@ -13,4 +13,7 @@ with wheels.in_reach():
         raise SystemExit(
             f"{error}; install jaxllm, or send along what `python -m benchmarks.gpu prepare` gathers"
         ) from None
-    raise SystemExit(main(sys.argv[1:]))
+    try:
+        raise SystemExit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        raise SystemExit("Interrupted. The rows that ended are kept; run it again to go on.") from None

@@ -15,18 +15,19 @@ from jaxllm.cli.checks.tiny import write_tiny
 from jaxllm.engine.outputs import Completion
 from jaxllm.engine.sampling import Sampling
 
-TOLERANCES = {"auto": 5e-2, "float32": 1e-4}  # by `dtype`, of a token's logits relative to their size
+# Of a token's logits, relative to their size. For quantized weights, a CPU also rounds the activations to bytes.
+TOLERANCES = {"float32": 1e-4, "auto": 5e-2, "quantized": 1e-1}
 _LIMITS: dict[str, Any] = {"max_context": 2048, "kv_cache_tokens": 4096, "max_running": 4, "speculate": False}
 _TOP = 5
 
 
-def compare(model: str, prompt_tokens: int = 200, **options: Any) -> dict[str, Any]:
+def compare(model: str, prompt_tokens: int = 190, **options: Any) -> dict[str, Any]:
     """The logits of a prompt, and then three streams that decode together, of which one goes on alone."""
     cpu, rng = _cpu(), np.random.default_rng(0)
     common: dict[str, Any] = {"ignore_eos": True, "logprobs": _TOP}
     greedy = Sampling(max_tokens=20, temperature=0, **common)
     drawn = Sampling(max_tokens=20, temperature=1, top_k=_TOP, top_p=0.9, seed=0, **common)
-    samplings = [Sampling(max_tokens=30, temperature=0, **common), greedy, drawn]
+    samplings = [Sampling(max_tokens=60, temperature=0, **common), greedy, drawn]
     with tempfile.TemporaryDirectory() as folder:
         write_tiny(Path(folder), model)
         with LLM(folder, prefix_cache=False, **{"mesh": "1x1"} | _LIMITS | options) as llm:
@@ -44,7 +45,7 @@ def compare(model: str, prompt_tokens: int = 200, **options: Any) -> dict[str, A
     decode = np.concatenate(list(map(_decode_errors, answers, expected, (1, 1, _TOP))))
     # Where two experts all but tie, rounding picks the other, and that token's logits differ with no fault anywhere.
     errors = [float(np.quantile(each, 0.75 if mixture else 1)) for each in (prefill, decode)]
-    tolerance = TOLERANCES[options.get("dtype", "auto")]
+    tolerance = TOLERANCES["quantized" if options.get("quantize") else options.get("dtype", "auto")]
     return {"kernels": kernels, "prefill": errors[0], "decode": errors[1]} | verdict(float(np.max(errors)), tolerance)
 
 

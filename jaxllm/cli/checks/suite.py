@@ -36,7 +36,10 @@ def run_shared(tasks: list[Task], devices: Devices, record: Callable[[Row], None
     exclusive = devices["platform"] == "tpu" or set(nvidia_smi("compute_mode")) - {"Default"}
     room = min(devices["memory"], host_memory()) // _PROCESS_BYTES
     at_once = 1 if exclusive else max(min(devices["cores"], room, 8), 1)
-    run_parts([tasks[first::at_once] for first in range(at_once)], record, at_once, **limits)
+    across = [task for task in tasks if "mesh" in task.arguments]  # collectives of two processes might block each other
+    single = [task for task in tasks if task not in across]
+    run_parts([single[first::at_once] for first in range(at_once)], record, at_once, **limits)
+    run_parts([across], record, **limits)
 
 
 def kernel_tasks(devices: Devices, thorough: bool = False) -> Iterator[Task]:

@@ -17,6 +17,7 @@ def described_cards(capability="9.0", count=1):
     """So many devices of one host. Apart from their shared memory, all have about the sizes and rates of an H100."""
     major, minor = capability.split(".")
     shared = 1024 * _SHARED_KB.get(capability, 99)
+    features = "feature_extension: ACCELERATED_FEATURES" if int(major) >= 9 else ""
     facts = {
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
@@ -35,7 +36,7 @@ def described_cards(capability="9.0", count=1):
         "l2_cache_size": 50 << 20,
         "device_memory_size": 80 << 30,
         "memory_bandwidth": 3 * 10**12,
-        "cuda_compute_capability": f"{{ major: {major} minor: {minor} }}",
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} {features} }}",
     }
     card = " ".join(f"{name}: {value}" for name, value in facts.items())
     target = (

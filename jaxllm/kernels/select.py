@@ -10,6 +10,7 @@ from jaxllm.base.host import usable_cores
 from jaxllm.kernels.interface import Kernels
 from jaxllm.kernels.native import library
 from jaxllm.kernels.native.kernels import NativeKernels
+from jaxllm.kernels.pallas.kernels import PallasKernels
 from jaxllm.kernels.xla import XlaKernels
 
 NAMES = ("auto", "xla", "native", "pallas")
@@ -31,22 +32,24 @@ def select_kernels(name: str, platform: str, threads: int | None, local_devices:
             _warn_once(f"Running on the slow path, as {error}. To fix that, {_REBUILD}.")
     if name == "pallas" and platform not in ("cpu", "gpu"):
         raise InvalidArgument(f"kernels='pallas' is for GPUs, but the devices are {platform}; use kernels='auto'")
-    if name == "pallas" or (name == "auto" and platform == "gpu" and _ampere_or_later()):
-        try:
-            from jaxllm.kernels.pallas.kernels import PallasKernels  # slow to import, and deprecated by JAX
-        except ImportError as error:
-            if name == "pallas":
-                raise InvalidArgument(f"kernels='pallas' cannot run on this JAX ({error}); use 'xla'") from error
-            _warn_once(f"Running without the fused GPU kernels, as this JAX lacks Pallas's Triton back end: {error}")
-        else:
+    if name == "pallas" or (name == "auto" and platform == "gpu"):
+        if platform == "cpu" or not (reason := _unfit_card()):
             return PallasKernels(platform, checked=name == "auto")
+        _warn_once(f"Running without the fused GPU kernels, as {reason}.")
     return XlaKernels(platform)
 
 
-def _ampere_or_later() -> bool:
-    """Triton can abort the process on an older card. AMD's cards give a name here, not a number."""
-    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    return major.isdecimal() and int(major) >= 8
+def _unfit_card() -> str | None:
+    """Mosaic's compiler ends the process on a card that it does not serve, so no later check could tell."""
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", "9.0"))  # with no card, as Mosaic assumes
+    major = capability.partition(".")[0]
+    if not major.isdecimal() or int(major) < 8:  # AMD's cards give a name
+        return f"they need an NVIDIA card of compute capability 8.0 or more, and this one is {capability}"
+    if int(major) == 8 and jax.__version_info__ < (0, 11):
+        return (
+            f"compute capability {capability} needs JAX 0.11 or later (and Python 3.12), and this is {jax.__version__}"
+        )
+    return None
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The GPU kernels, in Pallas's interpreter."""
+"""The GPU kernels, with their operations on tiles in plain JAX."""
 
 from types import SimpleNamespace
 
@@ -8,6 +8,7 @@ import pytest
 
 import jaxllm
 from jaxllm.base.errors import InvalidArgument
+from jaxllm.kernels import select
 from jaxllm.kernels.formats import INT4, MXFP4
 from jaxllm.kernels.pallas import attention, check, kernels, prompt
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, GroupedCase, LinearCase
@@ -52,13 +53,19 @@ def test_contexts_that_are_not_split(monkeypatch):
     cases.check_attention(PallasKernels("cpu"), heads=4, kv_heads=2, head_dim=16, window=100)
 
 
+def test_attention_in_a_large_step():
+    conversation = cases.Conversation(PallasKernels("cpu"), (300, 20, 3), heads=6, kv_heads=2, head_dim=8, window=50)
+    for sequence, out in enumerate(conversation.run([(259, 17, 1), (41, 3, 2)], bucket=280)):
+        np.testing.assert_allclose(out, conversation.expected(sequence), atol=1e-5)
+
+
 def test_a_new_prompt_is_set_apart_for_cudnn(monkeypatch):
     """Such a prompt between other sequences, then a later chunk as long; and a window that it overruns."""
-    calls, dense = [], jax.nn.dot_product_attention
+    lengths, dense = [], jax.nn.dot_product_attention
 
-    def counted(q, *args, **options):
-        jax.debug.callback(lambda: calls.append(1))
-        return dense(q, *args, **options)
+    def counted(*args, **options):
+        jax.debug.callback(lambda given: lengths.extend(given.tolist()), options["query_seq_lengths"])
+        return dense(*args, **options)
 
     class Prompts(XlaKernels):
         def attend(self, *inputs):
@@ -69,7 +76,7 @@ def test_a_new_prompt_is_set_apart_for_cudnn(monkeypatch):
     for conversation.window in (0, 20):
         for sequence, out in enumerate(conversation.run([(7, 0, 0), (1, 45, 3), (1, 45, 1)], bucket=64)):
             np.testing.assert_allclose(out, conversation.expected(sequence), atol=1e-5)
-    assert len(calls) == 1
+    assert lengths == [1, 45, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -124,25 +131,34 @@ def _drift(*inputs, interpret):
     [(["fused_linear"], _drift, "by 0.0003"), (["fused_linear", "paged_attention"], _refuse, "out of shared memory")],
 )
 def test_a_faulty_kernel_gives_way_to_its_twin(monkeypatch, caplog, request, names, kernel, fault):
-    request.addfinalizer(kernels.passes.cache_clear)
+    request.addfinalizer(kernels.fault.cache_clear)
+    monkeypatch.setattr(kernels, "gave_way", {})
     for module in (check, kernels):
         for name in names:
             monkeypatch.setattr(module, name, kernel)
     checked = PallasKernels("cpu", checked=True)
-    for tokens in (1, 4):
+    for tokens in (1, 12):
         cases.check_linear(checked, "int8", tokens, 7, 5, [tokens])
     if "paged_attention" in names:
         cases.check_attention(checked, heads=2, kv_heads=1, head_dim=6)
     assert caplog.text.count(fault) == len(names)
 
 
+@pytest.mark.parametrize("asked", ["auto", "pallas"])
 @pytest.mark.parametrize(
-    ("capability", "name"), [("7.5", "xla"), ("8.0", "pallas"), ("12.0", "pallas"), ("gfx942", "xla")]
+    ("capability", "version", "why_not"),
+    [
+        *(("8.0", (0, 11, 0), None), ("9.0", (0, 10, 2), None), ("12.0", (0, 10, 2), None)),
+        *(("8.9", (0, 10, 2), "needs JAX 0.11"), ("7.5", (0, 12, 1), "is 7.5"), ("gfx942", (0, 12, 1), "is gfx942")),
+    ],
 )
-def test_which_cards_get_the_fused_kernels(monkeypatch, capability, name):
+def test_which_cards_get_the_fused_kernels(monkeypatch, caplog, asked, capability, version, why_not):
     monkeypatch.setattr(jax, "local_devices", lambda: [SimpleNamespace(compute_capability=capability)])
-    chosen = select_kernels("auto", "gpu", None, 1)
-    assert chosen == (PallasKernels("gpu", checked=True) if name == "pallas" else XlaKernels("gpu"))
+    monkeypatch.setattr(jax, "__version_info__", version)
+    select._warn_once.cache_clear()
+    chosen = select_kernels(asked, "gpu", None, 1)
+    assert chosen == (XlaKernels("gpu") if why_not else PallasKernels("gpu", checked=asked == "auto"))
+    assert [why_not in message for message in caplog.messages] == [True] * bool(why_not)
 
 
 def test_a_tpu_gets_the_twins():

@@ -1,8 +1,8 @@
 """Paged attention that reads only the pages that its queries see.
 
-A block takes one KV head, and a tile of one sequence's *rows*: its tokens, each with all the query heads that share that
-KV head. In a small step its four warps have the same 16 rows, and take turns along the context. In a large one they have
-16 rows each, and read the same keys.
+A block takes one KV head, and a tile of one sequence's *rows*: its tokens, each with all the query heads that share
+that KV head. In a small step its four warps have the same 16 rows, and take turns along the context. In a large one
+they have 16 rows each, and read the same keys.
 """
 
 import functools
@@ -21,10 +21,6 @@ _MAX_SPLITS = 32
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
-def tile_rows(tokens: int) -> int:
-    return SIDE if tokens <= SMALL_STEP else TILE[0]
-
-
 @functools.partial(jax.jit, static_argnames="interpret")
 def paged_attention(
     q: jax.Array,
@@ -38,7 +34,8 @@ def paged_attention(
     """`lengths` can leave sequences out. The outputs of their tokens are then undefined."""
     lengths = jnp.diff(batch.starts) if lengths is None else lengths
     (tokens, heads, _), (kv_heads, page_size) = q.shape, cache.shape[2:4]
-    group, size, (sequences, pages) = heads // kv_heads, tile_rows(tokens), batch.page_tables.shape
+    group, (sequences, pages) = heads // kv_heads, batch.page_tables.shape
+    size = SIDE if tokens <= SMALL_STEP else TILE[0]
     count, sharing = min(tokens * -(-group // size), sequences + (tokens * group - 1) // size), TILE[0] // size
     splits = min(max(_BLOCKS // (count * kv_heads), 1), _MAX_SPLITS, -(-pages * page_size // (sharing * SIDE)))
     table = jnp.stack(tiles(batch.starts * group, lengths * group, size, jnp.arange(count)))
@@ -116,7 +113,10 @@ def _kernel(
     total = jnp.maximum(warps.across(jnp.sum, total), 1)  # the peak's weight is 1: only a row that saw nothing has less
     live, share = offset < count, 1 / total
     places = [chunk + column * run + within for chunk in chunks for within in range(run)]
-    writes = [Write(0, (part, token, head, at), out * share, live & (at < head_dim)) for at, out in zip(places, outs, strict=True)]
+    writes = [
+        Write(0, (part, token, head, at), out * share, live & (at < head_dim))
+        for at, out in zip(places, outs, strict=True)
+    ]
     return [*writes, Write(1, (part, token, head, 0), peak + jnp.log(total), live & (column == 0))]
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.kernels import kv
-from jaxllm.kernels.blocks import GROUP
 from jaxllm.kernels.formats import Format, Layout
 from jaxllm.kernels.interface import Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention
@@ -25,6 +24,7 @@ class LinearCase:
     format: Format
     dtype: str  # of activations
     tokens: int
+    columns: int = 2048
 
     def error(self, platform: str) -> float:
         inputs = *self._inputs(platform), 1, (live := self.tokens - 3)
@@ -32,10 +32,10 @@ class LinearCase:
         return _error(fused_linear(*inputs, interpret=platform == "cpu"), twin(*inputs), live)
 
     def _inputs(self, platform: str) -> tuple[np.ndarray, Matrix]:
-        rng, twin, (rows, groups) = np.random.default_rng(0), XlaKernels(platform), (200, 40)
-        layout = Layout(self.format, rows, groups * GROUP)
+        rng, twin, layout = np.random.default_rng(0), XlaKernels(platform), Layout(self.format, 200, self.columns)
         packed = [
-            twin.pack(self.format.encode(_normal(rng, "float32", rows, layout.columns)), layout) for _ in range(3)
+            twin.pack(self.format.encode(_normal(rng, "float32", layout.rows, layout.columns)), layout)
+            for _ in range(3)
         ]
         weight = Matrix(tuple(map(np.stack, zip(*packed, strict=True))), layout)  # type: ignore[arg-type]
         return _normal(rng, self.dtype, self.tokens, layout.columns), weight

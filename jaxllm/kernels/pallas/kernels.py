@@ -9,7 +9,7 @@ import jax
 
 from jaxllm.kernels import kv_formats
 from jaxllm.kernels.interface import SMALL_STEP, Batch, Matrix, Scoring
-from jaxllm.kernels.pallas.attention import paged_attention, tile_rows
+from jaxllm.kernels.pallas.attention import paged_attention
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, GroupedCase, LinearCase
 from jaxllm.kernels.pallas.linear import fused_grouped, fused_linear, grouped_tile_tokens, tile_tokens
 from jaxllm.kernels.pallas.prompt import MIN_TOKENS, prompt_attention
@@ -17,7 +17,9 @@ from jaxllm.kernels.xla import XlaKernels
 
 log = logging.getLogger(__name__)
 
-_TOKENS_FOR_ROWS = {16: 16, 64: 272}  # a step that takes each of attention's tile sizes
+_FEW_FLOAT_TOKENS = 64  # past this, XLA's tuned matmul is the better one for weights that need no unpacking
+
+gave_way: dict[LinearCase | AttentionCase, str] = {}  # the kernels that failed in this process, at any size, and how
 
 
 @dataclass(frozen=True)
@@ -28,19 +30,22 @@ class PallasKernels(XlaKernels):
     checked: bool = False  # use a kernel only after it has agreed with its twin on this device; cuDNN needs this
 
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
-        case = LinearCase(weight.layout.format, x.dtype.name, tile_tokens(len(x)))
-        if len(x) <= SMALL_STEP and self._may_use(case):  # a larger step can pay to unpack once for a tuned matmul
+        format = weight.layout.format
+        case = LinearCase(format, x.dtype.name, tile_tokens(len(x)), _columns_like(weight))
+        # A large step can pay to unpack once, for that same matmul.
+        if len(x) <= (_FEW_FLOAT_TOKENS if format.name == case.dtype else SMALL_STEP) and self._may_use(case):
             return fused_linear(x, weight, layer, live, interpret=self.platform == "cpu")
         return super().linear(x, weight, layer, live)
 
     def grouped(self, x: jax.Array, weight: Matrix, chosen: jax.Array, most: int) -> jax.Array:
-        if self._may_use(GroupedCase(weight.layout.format, x.dtype.name, grouped_tile_tokens(chosen.shape, most))):
+        tokens = grouped_tile_tokens(chosen.shape, most)
+        if self._may_use(GroupedCase(weight.layout.format, x.dtype.name, tokens, _columns_like(weight))):
             return fused_grouped(x, weight, chosen, most, interpret=self.platform == "cpu")
         return super().grouped(x, weight, chosen, most)
 
     def attend(self, q: jax.Array, cache: jax.Array, layer: jax.Array, batch: Batch, scoring: Scoring) -> jax.Array:
         (tokens, heads, head_dim), inputs = q.shape, (q, cache, layer, batch, scoring)
-        case = AttentionCase(heads, cache.shape[2], head_dim, q.dtype.name, _TOKENS_FOR_ROWS[tile_rows(tokens)])
+        case = AttentionCase(heads, cache.shape[2], head_dim, q.dtype.name, 64 if tokens <= SMALL_STEP else 272)
         case = replace(case, kv_format=kv_formats.format_of(cache))
         if not self._may_use(replace(case, cap=scoring.cap, sinks=scoring.sinks is not None)):
             return super().attend(*inputs)
@@ -50,11 +55,22 @@ class PallasKernels(XlaKernels):
         return (prompt_attention if cudnn else paged_attention)(*inputs, interpret=self.platform == "cpu")
 
     def _may_use(self, case: LinearCase | AttentionCase) -> bool:
-        return not self.checked or passes(case, self.platform)
+        if not self.checked:
+            return True
+        kernel = replace(case, tokens=0) if isinstance(case, AttentionCase) else replace(case, tokens=0, columns=0)
+        if kernel not in gave_way and (found := fault(case, self.platform)):
+            gave_way[kernel] = found
+            log.warning("The fused kernel for %s %s. A slower kernel is used in its place.", case, found)
+        return kernel not in gave_way
+
+
+def _columns_like(weight: Matrix) -> int:
+    """Few enough for a quick check, and read in runs as long as the matrix's own."""
+    return min(weight.layout.columns, 2048 + weight.layout.columns % 128)
 
 
 @functools.cache
-def passes(case: LinearCase | AttentionCase, platform: str) -> bool:
+def fault(case: LinearCase | AttentionCase, platform: str) -> str | None:
     def run() -> float:
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.enable_x64(False):
             return case.error(platform)
@@ -62,10 +78,6 @@ def passes(case: LinearCase | AttentionCase, platform: str) -> bool:
     try:
         with ThreadPoolExecutor(1) as pool:  # this thread is tracing, so here nothing would be computed
             error = pool.submit(run).result()
-        if error <= TOLERANCES[case.dtype]:
-            return True
-        fault = f"differs from its twin by {error:.2g}"
     except Exception as failure:  # compilers and drivers raise all kinds
-        fault = f"failed with {failure!r:.500}"
-    log.warning("The fused kernel for %s %s. A slower kernel is used in its place.", case, fault)
-    return False
+        return f"failed with {failure!r:.500}"
+    return None if error <= TOLERANCES[case.dtype] else f"differs from its twin by {error:.2g}"

@@ -84,7 +84,7 @@ def _kernel(
     pieces: int,
     padding_too: bool,
 ) -> list[Write]:
-    """Each warp multiplies 16 rows of each band by all the tile's tokens. Places past an edge read the last inside it."""
+    """Each warp multiplies 16 rows of each band by all the tile's tokens. A place past an edge reads the last one."""
     split, row_block, tile = place
     layer, first, stop = (table[field, tile] for field in range(3))
     (_, row_count, unit_count), run, words = parts[-1].shape, x.shape[3] // _NEIGHBOURS, max(format.words, 1)

@@ -19,7 +19,7 @@ from jax.extend.mlir.dialects import arith, memref, vector
 from jaxllm.kernels.pallas.warps import TILE, Index, Kernel, Warps
 
 _LAYOUT = plgpu.Layout.WGMMA
-_READ = plgpu.RefType(**({"write": False} if hasattr(plgpu.RefType, "write") else {}))  # from JAX 0.12 on
+_ONLY_READ: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # JAX 0.12 asks
 # No memory is both read and written, so nothing needs a barrier.
 _PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True)
 
@@ -59,7 +59,7 @@ class MosaicWarps(Warps):
         """A float32 is the sum of three bfloat16s, and the six largest of their products are as exact as it is."""
         pairs = [(a, b)]
         if a.dtype == jnp.float32:
-            left, right = thirds(a), thirds(b)
+            left, right = _thirds(a), _thirds(b)
             pairs = [(left[i], right[size - i]) for size in (2, 1, 0) for i in range(size + 1)]
         part = total if len(pairs) == 1 else self.full(0)  # tensor cores round their sums toward zero
         for pair in pairs:
@@ -67,13 +67,13 @@ class MosaicWarps(Warps):
         return part if len(pairs) == 1 else total + part
 
     def _inline(self, code: Callable, dtypes: list, refs: list, *tiles: Any) -> list[jax.Array]:
-        arguments = [_READ if dtypes else plgpu.RefType()] * len(refs) + [_LAYOUT] * len(tiles)
+        arguments = [plgpu.RefType(**_ONLY_READ) if dtypes else plgpu.RefType()] * len(refs) + [_LAYOUT] * len(tiles)
         results = [plgpu.ShapeDtypeStruct(TILE, dtype, layout=_LAYOUT) for dtype in dtypes]
         inline = plgpu.inline_mgpu(arg_types=arguments, return_type=results)
         return inline(lambda _, *values: code(*values))(*refs, *(self.tile(jnp.asarray(x)) for x in tiles))
 
 
-def thirds(x: jax.Array) -> list[jax.Array]:
+def _thirds(x: jax.Array) -> list[jax.Array]:
     high = x.astype(jnp.bfloat16)
     middle = (rest := x - high.astype(jnp.float32)).astype(jnp.bfloat16)
     return [high, middle, (rest - middle.astype(jnp.float32)).astype(jnp.bfloat16)]

@@ -4,14 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxllm.kernels import kv
 from jaxllm.kernels.interface import Batch, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention
 from jaxllm.kernels.xla import slots
 
-MIN_TOKENS = 1024  # in a smaller step, attention is too small a part to pay for the branch
+MIN_TOKENS = 1024  # in a smaller step, attention is too small a part to pay for gathering its keys
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
@@ -29,15 +28,18 @@ def prompt_attention(
     suits = plain & (2 * lengths > len(q))  # true of one sequence at most
     out = paged_attention(q, cache, layer, batch, scoring, interpret, jnp.where(suits, 0, lengths))
 
-    def add_prompt(out: jax.Array) -> jax.Array:
-        sequence = suits.argmax()
-        live = offsets < lengths[sequence]
-        tokens = jnp.where(live, batch.starts[sequence] + offsets, len(q))
-        entries = cache[slots(cache, layer, batch.page_tables[sequence, offsets // cache.shape[3]], offsets)]
-        k, v = kv.decode(jnp.where(live[:, None, None], entries, 0)[None], q.dtype)  # what lies past the end may be NaN
-        found = jax.nn.dot_product_attention(
-            q[tokens][None], k, v, is_causal=True, implementation="xla" if interpret else "cudnn"
-        )
-        return out.at[tokens].set(found[0], mode="drop")
-
-    return lax.cond(suits.any(), add_prompt, lambda out: out, out)
+    # A branch would stop the host at each layer. So with no such prompt, cuDNN gets one token, which is dropped.
+    sequence = suits.argmax()
+    length = jnp.where(suits[sequence], lengths[sequence], 0)
+    tokens = jnp.where(offsets < length, batch.starts[sequence] + offsets, len(q))
+    entries = cache[slots(cache, layer, batch.page_tables[sequence, offsets // cache.shape[3]], offsets)]
+    entries = jnp.where((offsets < length)[:, None, None], entries, 0)  # what lies past the end may be NaN
+    found = jax.nn.dot_product_attention(
+        q[tokens][None],
+        *kv.decode(entries[None], q.dtype),
+        is_causal=True,
+        query_seq_lengths=jnp.maximum(length, 1)[None],
+        key_value_seq_lengths=jnp.maximum(length, 1)[None],
+        implementation="xla" if interpret else "cudnn",
+    )
+    return out.at[tokens].set(found[0], mode="drop")

@@ -7,11 +7,11 @@ on, and a warp never waits for another. `mosaic.py` has the same operations for 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxllm.kernels.xla import einsum
@@ -23,7 +23,8 @@ LOAD_BYTES = 16  # the most that a thread reads at once
 Index = Sequence[jax.Array | int]  # a scalar or a tile for each axis of an array
 
 
-class Write(NamedTuple):
+@dataclass(frozen=True)
+class Write:
     """A tile for one of the kernel's outputs. What nothing writes is undefined."""
 
     output: int
@@ -47,7 +48,7 @@ class Warps:
             return [tuple(jnp.broadcast_arrays(write.values, write.wanted, *write.index)) for write in writes]
 
         targets: list[int] = []
-        written = jax.vmap(block)(*np.unravel_index(np.arange(math.prod(grid), dtype=np.int32), grid))
+        written = jax.vmap(block)(*jnp.unravel_index(jnp.arange(math.prod(grid)), grid))
         results = [jnp.full(output.shape, jnp.nan, output.dtype) for output in outputs]
         for output, result in enumerate(results):
             own = [write for write, target in zip(written, targets, strict=True) if target == output]

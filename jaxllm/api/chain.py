@@ -5,13 +5,11 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from jaxllm.api.client import REPLY_INTERVAL, embed_requests, generate_request, tokenize_request
 from jaxllm.api.hops import answers
 from jaxllm.api.hops.passes import call_any, run_pass
 from jaxllm.api.hops.peers import Peers
@@ -20,18 +18,16 @@ from jaxllm.api.hops.session import ChainSession
 from jaxllm.api.hops.trip import Trip
 from jaxllm.api.methods import Methods
 from jaxllm.api.prompts import split_prompts
+from jaxllm.api.remote import Remote, in_parts
 from jaxllm.api.rpc import inference_pb2 as pb
-from jaxllm.api.rpc import wire
-from jaxllm.api.rpc.adapters import RemoteAdapters
 from jaxllm.api.rpc.connection import call_all
 from jaxllm.api.rpc.each import run_each
 from jaxllm.api.rpc.options import FailoverOptions
 from jaxllm.base.progress import Advance, no_progress
 from jaxllm.base.splits import check_layers
-from jaxllm.engine.intake import SCORING, Ask, TemplateKwargs
-from jaxllm.engine.outputs import Chunk, Completion, join_chunks, to_score
+from jaxllm.engine.intake import SCORING, Ask
+from jaxllm.engine.outputs import to_score
 from jaxllm.engine.passes import Pass
-from jaxllm.text.tools import Tools
 
 T = TypeVar("T")
 Route = Sequence[str | tuple[str, range | str]]
@@ -53,7 +49,7 @@ def _routed(method: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-class Chain(Methods, RemoteAdapters):
+class Chain(Remote):
     """A model on servers that each hold some layers, with the arguments, results and errors of Client.
 
     Each request takes the quickest route, or its `route=`: a list of addresses, or of (address, layers). If a server is
@@ -91,15 +87,6 @@ class Chain(Methods, RemoteAdapters):
         hops = self._trip().route(None if layers is None else check_layers("layers", layers))
         return [(hop.peer.address, hop.layers) for hop in hops]
 
-    @property
-    def adapters(self) -> list[str]:
-        """Those of the last server."""
-        return [adapter.name for adapter in self._at_the_end("Status", pb.StatusRequest()).adapters]
-
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        request = pb.DetokenizeRequest(token_ids=wire.pack_ids(token_ids, "token_ids"))
-        return self._at_the_end("Detokenize", request).text
-
     @_routed
     def score(self, prompt: Any, *, adapter: str | None = None) -> Any:
         """How likely each token of a prompt is: a Score, or a list of them for a list of prompts."""
@@ -126,41 +113,19 @@ class Chain(Methods, RemoteAdapters):
     def _each(self, run: Callable[[Any, Trip], T], requests: Iterable[Any], advance: Advance = no_progress) -> list[T]:
         return run_each(run, requests, self._trip, advance, min(MAX_AT_ONCE, self._peers.max_running))
 
-    def _at_the_end(self, method: str, request: Any) -> Any:
-        """The last hop's tokenizer is the one that generates."""
+    def _call(self, method: str, request: Any) -> Any:
+        """At the last hop, whose tokenizer is the one that generates."""
         count = len(self._peers.layers)
         return call_any(self._trip(), range(count, count), method, request)
 
-    def _complete(self, asks: Sequence[Ask], advance: Advance = no_progress) -> list[Completion]:
-        choices = [choice for ask in asks for choice in ask.choices()]
-        requests = [*map(generate_request, choices)]
-        for request in requests:
-            request.reply_interval = REPLY_INTERVAL
-        replies = self._each(lambda request, trip: [*answers.generate(request, trip)], requests, advance)
-        pairs = zip(replies, choices, strict=True)
-        return [join_chunks([wire.unpack_output(reply, one.sampling) for reply in own]) for own, one in pairs]
+    def _answers(self, requests: list[pb.GenerateRequest], advance: Advance) -> list[list[pb.GenerateResponse]]:
+        return self._each(lambda request, trip: [*answers.generate(request, trip)], map(in_parts, requests), advance)
 
-    def _stream(self, ask: Ask) -> Generator[Chunk, None, None]:
-        replies = answers.generate(generate_request(ask), self._trip())
+    def _replies(self, request: pb.GenerateRequest) -> Generator[pb.GenerateResponse, None, None]:
+        return answers.generate(request, self._trip())
 
-        def chunks() -> Generator[Chunk, None, None]:
-            with closing(replies):
-                for reply in replies:
-                    yield wire.unpack_output(reply, ask.sampling)
-
-        return chunks()
-
-    def _tokenize(
-        self, text: Any, special: bool, template_kwargs: TemplateKwargs, tools: Tools | None, adapter: str | None
-    ) -> list[int]:
-        request = tokenize_request(text, special, template_kwargs, tools, adapter)
-        return list(self._at_the_end("Tokenize", request).token_ids)
-
-    def _embed(
-        self, prompts: list[Any], pooling: str | None, normalize: bool, adapter: str | None, advance: Advance
-    ) -> list[np.ndarray]:
-        requests = embed_requests(prompts, pooling, normalize, adapter)
-        return [np.array(reply.embedding, np.float32) for reply in self._each(answers.embed, requests, advance)]
+    def _embeddings(self, requests: list[pb.EmbedRequest], advance: Advance) -> list[pb.EmbedResponse]:
+        return self._each(answers.embed, requests, advance)
 
     def _run(self, passes: Sequence[Pass]) -> list[list[np.ndarray]]:
         return self._each(run_pass, passes)

@@ -7,7 +7,6 @@ from jaxllm.planning.paging import choose_layout
 from jaxllm.planning.sizing import choose_limits, scratch_bytes
 from tests.configs import BLOOM_176B, GPT_OSS_120B, LLAMA_3_8B, QWEN3_30B, config_of
 
-
 BLOOM_7B = BLOOM_176B | {"n_embed": 4096, "n_layer": 30, "num_attention_heads": 32}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from jaxllm.base.adapter_options import DEFAULT_SLOTS, room_for
-from jaxllm.base.errors import InvalidArgument
+from jaxllm.base.errors import InvalidArgument, OutOfMemory
 from jaxllm.base.options import Options, public_name
 from jaxllm.engine.adapters import Adapters
 from jaxllm.engine.intake import Intake
@@ -53,7 +53,7 @@ class OpenedModel:
         )
 
     def _identity(self) -> dict[str, str]:
-        tensors = _tensors(self, range(1))  # for all layers, it might download a tied head to compare it
+        tensors = open_tensors(self, compare_head=False)  # which might download both
         return model_identity(self.config, self.source.folder, tensors)  # type: ignore[attr-defined]
 
 
@@ -99,17 +99,18 @@ def _open_draft(options: Options, name: str, source: Source | None) -> OpenedMod
 def about_the_draft() -> Iterator[None]:
     try:
         yield
+    except OutOfMemory:
+        raise OutOfMemory(
+            "draft_model does not fit beside the model; leave it out, choose a smaller one, or quantize the model",
+            param="draft_model",
+        ) from None
     except InvalidArgument as error:
         raise InvalidArgument(f"cannot use draft_model: {error}", param="draft_model") from None
 
 
-def open_tensors(opened: OpenedModel) -> Tensors:
+def open_tensors(opened: OpenedModel, compare_head: bool = True) -> Tensors:
     """With the adapter, if there is one. Only the list of tensors is read."""
-    return _tensors(opened, opened.options.layers)
-
-
-def _tensors(opened: OpenedModel, layers: range | None) -> Tensors:
-    tensors = SavedTensors(opened.config, opened.source, layers)
+    tensors = SavedTensors(opened.config, opened.source, opened.options.layers, compare_head)
     return AdaptedTensors(opened.options.adapter, tensors) if opened.options.adapter else tensors
 
 

@@ -52,7 +52,9 @@ def _has_room(engine: Engine, rank: int) -> bool:
 
 
 def _make_room(engine: Engine, rank: int) -> None:
+    from jaxllm.runner.pool import add_slots
+
     runner: Any = engine.runner
     if not _has_room(engine, rank):  # or another thread has just made it
-        runner.make_room(runner.limits.adapters or DEFAULT_SLOTS, room_for(rank))
+        add_slots(runner, runner.limits.adapters or DEFAULT_SLOTS, room_for(rank))
         engine.forget_adapters()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxllm.api.lockstep import collective
 from jaxllm.base.declare import boolean
+from jaxllm.base.exhaustion import lower, naming_exhaustion
 from jaxllm.engine.engine import Engine
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class Training(abc.ABC):
         `frozen`, they are the engine's own arrays, and have no gradient. That is the default only where the weights
         are quantized, or too large to train.
         """
+        import jax
+
         from jaxllm.runner.apply import PureModel
 
         frozen, engine = None if frozen is None else boolean("frozen", frozen), self._engines[0]
@@ -43,7 +46,9 @@ class Training(abc.ABC):
         model = PureModel(network, held, engine.intake.max_context, frozen)
         apply = wraps(model.apply)(partial(model.apply))
         vars(apply)["mesh"] = network.mesh
-        return apply, model.params(held)
+        ways = ["pass frozen=True and train an adapter", *lower({"kv_cache_tokens": engine.runner.limits.kv_tokens})]
+        with naming_exhaustion("copying the weights to float32", network.platform, ways):
+            return apply, jax.block_until_ready(model.params(held))
 
     @collective
     def new_adapter(self, rank: int = 8, targets: Sequence[str] | None = None, seed: int = 0) -> dict[str, "jax.Array"]:
@@ -60,14 +65,14 @@ class Training(abc.ABC):
     def load_weights(self, tensors: Mapping[str, Any]) -> None:
         """Replace some or all of the weights with arrays, in any sharding, under their Hugging Face names.
 
-        Nothing is compiled, and the prefix cache is emptied. After an error the weights are as they were.
+        Nothing is compiled, and the prefix cache is emptied. After an InvalidArgument the weights are as they were.
         """
         from jaxllm.weights.replace import replace_weights
 
         def swap(engine: Engine) -> None:
             runner: Any = engine.runner
             runner.yield_to_xla()
-            loader, runner.params = replace_weights(runner.network.loader, runner.params, tensors)
+            loader = replace_weights(runner.network.loader, runner.params, tensors)
             runner.network = replace(runner.network, loader=loader)
             engine.forget_prefixes()
 

@@ -26,7 +26,7 @@ from jaxllm.cluster.messages import Build, Compiling, Failed, FreePort, Hardware
 from jaxllm.cluster.options import WorkerOptions
 from jaxllm.engine.step import Runner
 from jaxllm.kernels.native import library
-from jaxllm.mesh.devices import find_devices, has_started
+from jaxllm.mesh.devices import find_devices, has_started, memory_stats
 from jaxllm.mesh.hosts import Hosts, all_hosts, describe_error
 from jaxllm.mesh.net.channel import Channel
 from jaxllm.mesh.net.handshake import connect
@@ -55,7 +55,7 @@ def probe_hardware(worker: WorkerOptions) -> Hardware:
     if platform == "cpu":
         memories = [host_memory() // len(devices)] * len(devices)
     else:
-        memories = [device.memory_stats()["bytes_limit"] for device in devices]
+        memories = [stats["bytes_limit"] for stats in filter(None, map(memory_stats, devices))]
     if worker.memory:
         memories = [min(memory, worker.memory // len(devices)) for memory in memories]
     pace, folder = measure_pace(worker.threads, devices), cache_folder("slices")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxllm.base.errors import InvalidArgument, JaxllmError
+from jaxllm.base.errors import InvalidArgument, JaxllmError, OutOfMemory
 from jaxllm.engine.batch import Kind, MicroBatch
 from jaxllm.engine.intake import Intake
 from jaxllm.engine.request import Pinned, Request, not_finite
@@ -102,6 +102,11 @@ class Backward(Request):
             self.sink([output.copy()])
         elif output[0] == Compiled.FAILED:
             raise JaxllmError(f"a backward pass of {len(self._both)} tokens did not compile; the log has the reason")
+        elif output[0] == Compiled.TOO_LARGE:
+            raise OutOfMemory(
+                f"a backward pass of {len(self._both)} tokens does not fit beside the KV pool; "
+                "shorten it, or lower kv_cache_tokens"
+            )
         elif output[0] == Compiled.READY:
             self.stop_asking()
         else:

@@ -53,6 +53,7 @@ class Compiled(enum.IntEnum):
     NOT_YET = 0
     READY = 1
     FAILED = 2
+    TOO_LARGE = 3  # for the free memory
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.base.exhaustion import naming_exhaustion
 from jaxllm.base.progress import progress
 from jaxllm.engine.step import ARRAYS, SAMPLE, Compiled, Description, Factors, Limits, Output, Step
 from jaxllm.kernels.native.kernels import native_call
@@ -34,6 +35,7 @@ from jaxllm.runner.program import (
     trace_step,
 )
 from jaxllm.runner.sampler import needs_ranks
+from jaxllm.runner.scratch import Needs, has_room_for, needs_of, ways_out
 from jaxllm.weights.load import in_own_memory
 from jaxllm.weights.lowrank import Stacks
 from jaxllm.weights.params import Params
@@ -64,14 +66,17 @@ class DeviceRunner:
         draft: DraftRunner | None = None,
         untouched: bool = False,
     ) -> None:
-        """With `untouched`, which needs the native kernels, the KV pool takes memory only as it is used."""
+        """It can compile, and runs after `make_pool`.
+
+        With `untouched`, which needs the native kernels, the KV pool takes memory only as it is used.
+        """
         self.network, self.params, self.limits, self.description = network, params, limits, description
         self._draft = draft
         self._buckets = buckets(limits, network.width, network.model.config.vocab_size)
         self._programs: dict[Shape, Callable] = {}
         self._blank_inputs: dict[Bucket, dict[str, Any]] = {}
-        with jax.set_mesh(network.mesh):  # in place of any that the user's script has set
-            self._state = _device_zeros(network, abstract_state(network, limits), untouched)
+        self._state: Any = None
+        self._untouched = untouched
         self._stages: list[Step | None] = [None] * limits.stages  # what each will work on at the next tick
         # While this is a list, each call adds its ledgers, and the step that it finished.
         self.ledgers: list[tuple[jax.Array, Step | None]] | None = None
@@ -83,6 +88,19 @@ class DeviceRunner:
         if limits.adapters:
             self.make_room(limits.adapters, limits.adapter_rank)
 
+    def make_pool(self) -> None:
+        with jax.set_mesh(self.network.mesh):  # in place of any that the user's script has set
+            self._state = _device_zeros(self.network, abstract_state(self.network, self.limits), self._untouched)
+        if self._draft:
+            self._draft.runner.make_pool()
+
+    def needs(self) -> Needs:
+        """Of the programs that are compiled, and of the draft model's. A backward pass is checked by itself."""
+        programs = [program for shape, program in self._programs.copy().items() if not isinstance(shape, int)]
+        sent = abstract_inputs(self.network, self.limits, self._buckets[-1])._replace(adapters={})
+        own = needs_of(programs, abstract_state(self.network, self.limits), sent, self.limits.depth)
+        return own + self._draft.runner.needs() if self._draft else own
+
     def make_room(self, adapters: int, rank: int) -> None:
         """New slots, all empty, with no step in flight. Their size is part of every program."""
         wait(self._compiling.values())
@@ -90,9 +108,9 @@ class DeviceRunner:
         stacks, one = (abstract_adapters(network, replace(limits, adapters=count)) for count in (adapters, 1))
         with jax.set_mesh(network.mesh):
             traced = trace(network, fill_slot, (stacks, one, network.everywhere(jnp.int32)), specs_of(stacks), (0,))
-            self._fill_slot = compile_program(traced.lower(), network.mesh)
+            fill = compile_program(traced.lower(), network.mesh)
             self._adapters = _device_zeros(network, stacks, network.kernels.name == "native")
-        self.limits, self._compiling = limits, {}
+        self.limits, self._compiling, self._fill_slot = limits, {}, fill
         self._programs = {
             shape: program for shape, program in self._programs.items() if isinstance(shape, Head | Ending)
         }
@@ -119,11 +137,11 @@ class DeviceRunner:
             self._draft.runner.take_weights_in()
 
     def submit(self, step: Step) -> None:
-        with self.network.links.naming_losses():
+        with self.network.links.naming_losses(), self._naming_exhaustion():
             self._submit(step)
 
     def collect(self) -> np.ndarray:
-        with self.network.links.naming_losses():
+        with self.network.links.naming_losses(), self._naming_exhaustion():
             return self._collect()
 
     def draft(self, step: Step) -> np.ndarray:
@@ -131,8 +149,9 @@ class DeviceRunner:
         return self._draft(step)
 
     def load_adapter(self, slot: int, factors: Factors) -> None:
-        one = on_devices(self.network, factors, self._adapters)
-        self._adapters = self._fill_slot(self._adapters, one, np.int32(slot))
+        with self._naming_exhaustion():
+            one = on_devices(self.network, factors, self._adapters)
+            self._adapters = self._fill_slot(self._adapters, one, np.int32(slot))
 
     def yield_to_xla(self) -> None:
         """Every process calls it before a program that uses XLA's own collectives, whatever the links."""
@@ -151,6 +170,9 @@ class DeviceRunner:
         self._programs.clear()
         self._blank_inputs.clear()
         self.params, self._adapters, self._state = {}, {}, None
+
+    def _naming_exhaustion(self) -> contextlib.AbstractContextManager[None]:
+        return naming_exhaustion("in a step", self.network.platform, ways_out(self.limits, self.description))
 
     def _settle(self) -> None:
         """Only the state keeps calls in order. A program without it might overtake a step on some processes."""
@@ -198,6 +220,8 @@ class DeviceRunner:
         if state and (error := self._compiling[tokens].exception()):
             log.error("cannot compile a backward pass of %d tokens", tokens, exc_info=error)
             state = Compiled.FAILED
+        elif state and not has_room_for(self._programs[tokens], self.network.mesh):
+            state = Compiled.TOO_LARGE
         return np.array([state], np.int32)
 
     def _backward(self, step: Step, tokens: int) -> jax.Array:
@@ -295,7 +319,7 @@ def _device_zeros(network: Network, shapes: Any, untouched: bool) -> Any:
         return native_call("zeros", local)() if untouched else jnp.zeros(local.shape, local.dtype)
 
     traced = trace(network, lambda: jax.tree.map(zeros, shapes), (), specs_of(shapes))
-    return compile_program(traced.lower(), network.mesh)()
+    return jax.block_until_ready(compile_program(traced.lower(), network.mesh)())  # a failure shows here
 
 
 def _padded(values: np.ndarray, like: Any) -> np.ndarray:

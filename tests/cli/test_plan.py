@@ -36,7 +36,7 @@ def test_a_config_that_names_no_dtype_is_taken_as_16_bits(plan, declared):
 def test_a_draft_model_takes_room_on_the_first_device(plan, tmp_path):
     (tmp_path / "small").mkdir()
     (tmp_path / "small" / "config.json").write_text(json.dumps(LLAMA_3_70B | {"num_hidden_layers": 1}))
-    flags = "--devices 8 --memory 24GB --mesh 1x8"
+    flags = "--devices 8 --memory 32GB --mesh 1x8"
     reports = [
         json.loads(plan(LLAMA_3_70B, f"{flags} --json {more}")[1]) for more in ("", f"--draft-model {tmp_path}/small")
     ]

@@ -65,7 +65,8 @@ def run_layers(
         bodies = {layers: partial(layer_if_wanted, layers) for layers in among}  # each is traced once
         for layers, run in groupby(range(len(among)), among.__getitem__):
             slots = list(run)
-            carried = lax.fori_loop(slots[0], slots[-1] + 1, bodies[layers], carried, unroll=small)
+            unroll = len(slots) + 1 if small else 1  # True would leave a loop around a lone turn
+            carried = lax.fori_loop(slots[0], slots[-1] + 1, bodies[layers], carried, unroll=unroll)
     else:
         carried = lax.fori_loop(*ends, layer, carried)
     return jnp.concatenate([carried[0], x[:, size:]], axis=1), carried[1]

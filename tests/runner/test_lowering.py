@@ -8,28 +8,16 @@ from typing import NamedTuple
 import jax
 import pytest
 from click.testing import CliRunner
-from jax.sharding import AbstractDevice, AbstractMesh
 
-from jaxllm.base.mesh_shape import AXES, TENSOR, parse_mesh
-from jaxllm.base.options import Options
+from jaxllm.base.mesh_shape import TENSOR
 from jaxllm.cli.plan import command as plan_command
-from jaxllm.engine.step import PAGE_SIZE, Limits
-from jaxllm.kernels.formats import FORMATS
-from jaxllm.kernels.select import select_kernels
-from jaxllm.mesh.xla_links import XlaLinks
-from jaxllm.models.registry import build_model
-from jaxllm.planning.capacity import plan_model
-from jaxllm.planning.paging import choose_layout
+from jaxllm.engine.step import PAGE_SIZE
 from jaxllm.runner.network import Network
-from jaxllm.runner.packet import Bucket, buckets
-from jaxllm.runner.program import trace_step
-from jaxllm.weights.formats import plan_formats
-from jaxllm.weights.params import abstract_params
-from tests.configs import BLOOM_176B, GPT_OSS_120B, LLAMA_3_70B, config_of
+from jaxllm.runner.packet import Bucket
+from tests.configs import BLOOM_176B, GPT_OSS_120B, LLAMA_3_70B
+from tests.runner.abstract import DECODE, PAGES, PREFILL, TARGETS, Shapes, abstract_mesh, control_flow, fused_kernels
 
 MODELS = {"llama-70b": (LLAMA_3_70B, "2x4"), "bloom-176b": (BLOOM_176B, "4x8"), "gpt-oss": (GPT_OSS_120B, "2x4")}
-TARGETS = {"cuda": ("gpu", "pallas", "NVIDIA H100 80GB HBM3"), "tpu": ("tpu", "auto", "TPU v5")}
-DECODE, PREFILL, PAGES = 16, 2048, 4096
 CASES = [
     *(
         (model, target, tokens, None, "auto")
@@ -53,17 +41,13 @@ class Step(NamedTuple):
     text: str  # StableHLO
     planned: dict  # what jaxllm plan prints
     params: dict
-
-    @property
-    def cache(self):
-        pool = self.network.cache(PAGES)
-        return jax.ShapeDtypeStruct(pool.sharding.shard_shape(pool.shape), pool.dtype)
+    cache: jax.ShapeDtypeStruct  # on one device
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(map(str, case)))
 def step(request, tmp_path_factory):
     name, target, tokens, quantize, dtype, kv_dtype = (*request.param, None)[:6]
-    (settings, mesh_name), (platform, kernel_name, kind) = MODELS[name], TARGETS[target]
+    (settings, mesh_name), platform = MODELS[name], TARGETS[target][0]
     folder = tmp_path_factory.mktemp(name)
     (folder / "config.json").write_text(json.dumps(settings))
     flags = f"--mesh {mesh_name} --memory 95GB --platform {platform} --dtype {dtype} --json".split()
@@ -71,24 +55,11 @@ def step(request, tmp_path_factory):
     reply = CliRunner().invoke(plan_command, [str(folder), *flags, *(["--quantize", quantize] if quantize else [])])
     planned = json.loads(reply.stdout)["meshes"][0]
 
-    config, shape = config_of(settings), parse_mesh(mesh_name)
-    mesh = AbstractMesh((shape.stages, shape.tensor), AXES, abstract_device=AbstractDevice(kind, None, platform))
-    model, plan = build_model(config), plan_model(config, shape, planned["stage_layers"])
-    kernels, plain = select_kernels(kernel_name, platform, None, 1), "bfloat16" if dtype == "auto" else dtype
-    formats = plan_formats(
-        model, lambda name: FORMATS["mxfp4" if name.endswith("_proj") else plain], Options(quantize=quantize)
-    )
-    params = abstract_params(formats, plan, kernels, mesh)
-    layout = choose_layout(config, plan.layers)
-    network = Network(
-        model, plan, kernels, XlaLinks(mesh), mesh, platform, dtype == "float32", layout=layout, kv_dtype=kv_dtype
-    )
-    limits = Limits(PAGES, 8192, 256, PREFILL, shape.stages, layout=layout)
-    bucket = next(
-        bucket for bucket in buckets(limits, network.width, network.model.config.vocab_size) if bucket.tokens == tokens
-    )
-    traced = trace_step(network, params, limits, bucket)
-    return Step(network, bucket, traced, traced.lower(lowering_platforms=(target,)).as_text(), planned, params)
+    options = {"quantize": quantize, "dtype": dtype, "kv_dtype": kv_dtype, "stage_layers": planned["stage_layers"]}
+    shapes = Shapes.of(settings, abstract_mesh(mesh_name, target), target, **options)
+    traced = shapes.step(tokens)
+    text = traced.lower(lowering_platforms=(target,)).as_text()
+    return Step(shapes.network, shapes.bucket(tokens), traced, text, planned, shapes.params, shapes.cache)
 
 
 def equations(jaxpr):
@@ -125,23 +96,25 @@ def test_only_activations_travel(step):
     network, bucket = step.network, step.bucket
     activations, logits = (bucket.tokens, network.width), (bucket.rows, network.plan.splits["vocab"].width)
     moved = {operand.aval.shape for e in collectives(step.traced.jaxpr) for operand in e.invars}
-    assert moved == {activations, logits, step.traced.out_info[1].shape}  # the last are the samples
+    samples = set() if network.branchless else {step.traced.out_info[1].shape}
+    assert moved == {activations, logits, *samples}
 
 
 def test_a_layer_has_two_sums_and_no_other_collective(step):
     loops = [e for e in equations(step.traced.jaxpr) if e.primitive.name in ("while", "scan")]
-    _, layers = [loop for loop in loops if step.cache.shape in [out.aval.shape for out in loop.outvars]]  # ticks first
+    *ticks, layers = [loop for loop in loops if step.cache.shape in [out.aval.shape for out in loop.outvars]]
+    assert len(ticks) == (not step.network.branchless)
     found = collectives(layers.params.get("body_jaxpr") or layers.params["jaxpr"])
     assert [(e.primitive.name, e.params["axes"], e.invars[0].aval.dtype) for e in found] == [
         ("psum", (TENSOR,), step.network.dtype)
     ] * 2
-    if step.network.platform == "gpu" and step.bucket.tokens <= DECODE:  # nothing for the host to wait on
-        assert layers.params["unroll"] == layers.params["length"] == step.network.plan.slots
 
 
 def test_matmuls_accumulate_in_float32_and_never_use_tf32(step):
     dots = [e for e in equations(step.traced.jaxpr) if e.primitive.name == "dot_general"]
-    assert len(dots) >= 7  # four in a layer, two in attention, and the head
+    names = [e.params.get("name") for e in equations(step.traced.jaxpr)]
+    fused = names.count("fused_linear") + names.count("fused_grouped") + 2 * names.count("paged_attention")
+    assert len(dots) + fused >= 7  # four in a layer, two in attention, and the head
     for dot in dots:
         assert [operand.aval.dtype for operand in dot.invars] == [step.network.dtype] * 2
         assert dot.outvars[0].aval.dtype == "float32"
@@ -149,5 +122,9 @@ def test_matmuls_accumulate_in_float32_and_never_use_tf32(step):
 
 
 def test_the_only_foreign_calls_are_the_fused_kernels(step):
-    targets = set(re.findall(r"custom_call @\"?([\w.$]+)", step.text)) - {"mhlo.topk"}
-    assert ["triton" in target for target in targets] == [True] * (step.network.platform == "gpu")
+    assert fused_kernels(step.text) == (step.network.platform == "gpu")
+
+
+def test_a_gpu_reads_no_condition_back(step):
+    if step.network.platform == "gpu":
+        assert control_flow(step.text) == ([] if step.bucket.tokens <= DECODE else ["counted loop"])

@@ -8,16 +8,28 @@ from jaxllm.engine.step import ADJUSTMENT, ROW, SAMPLE, mask_words
 from jaxllm.kernels.native.kernels import NativeKernels
 from jaxllm.kernels.native.library import runnable_paths
 from jaxllm.runner.packet import ADJUSTMENT_CHUNK
-from jaxllm.runner.sampler import sample, sample_xla
+from jaxllm.runner.sampler import _likeliest, needs_ranks, sample, sample_branchless, sample_xla
 
-VOCAB, DRAWS = 600, 4096
+VOCAB, DRAWS, FEW = 600, 4096, 256
 LOGITS = np.random.default_rng(0).normal(0, 2.5, VOCAB).astype(np.float32)
+BRANCHLESS = jax.jit(sample_branchless, static_argnames="ranks")
+
+
+def branchless(logits, table, positions, adjustments, offsets, masks, live, ranks=False):
+    """As a runner calls it, on only the live rows. `ranks` stands for a neighbour that needs them."""
+    tables = table[:live], positions[:live], adjustments, offsets[: live + 1], masks
+    return BRANCHLESS(logits[:live], *tables, ranks=ranks or needs_ranks(table.view(ROW)))
+
+
 SAMPLERS = {
     "row by row": jax.jit(partial(sample_xla, at_once=1)),
     "at once": jax.jit(partial(sample_xla, at_once=DRAWS)),
 }
 SAMPLERS |= {path: jax.jit(partial(sample, NativeKernels(path, 2), "cpu")) for path in runnable_paths()}
-every_sampler = pytest.mark.parametrize("sampler", SAMPLERS)
+FOR_GPUS = {"branchless": branchless, "branchless with ranks": partial(branchless, ranks=True)}
+every_sampler = pytest.mark.parametrize(
+    "sampler", [*SAMPLERS, *(pytest.param(name, marks=pytest.mark.slow) for name in FOR_GPUS)]
+)
 
 
 def draw(sampler, logits=LOGITS, adjustments=(), live=DRAWS, allowed=(), **options):
@@ -33,7 +45,7 @@ def draw(sampler, logits=LOGITS, adjustments=(), live=DRAWS, allowed=(), **optio
     masks = np.zeros((2, 32 * mask_words(VOCAB)), bool)
     masks[1, list(allowed)] = True
     masks = np.packbits(masks, axis=1, bitorder="little").view(np.int32)
-    samples = SAMPLERS[sampler](np.tile(logits, (DRAWS, 1)), rows, positions, table, offsets, masks, live)
+    samples = (SAMPLERS | FOR_GPUS)[sampler](np.tile(logits, (DRAWS, 1)), rows, positions, table, offsets, masks, live)
     return np.asarray(samples).view(SAMPLE)[:live, 0]
 
 
@@ -121,3 +133,45 @@ def test_adjustments_move_the_choice_of_their_row_but_not_the_logprobs(sampler):
     np.testing.assert_allclose(samples["logprob"], logprobs[samples["token"]], atol=1e-5)
     assert (samples["top_ids"] == order[:20]).all()
     np.testing.assert_allclose(samples["top_logprobs"][3], logprobs[order[:20]], atol=1e-5)
+
+
+def test_the_last_turn_without_a_loop_keeps_the_distribution():
+    """With so small a top_p, some rows are still rejected by then."""
+    logits = np.random.default_rng(1).normal(0, 0.01, VOCAB).astype(np.float32)
+    looped, tokens = (draw(name, logits, live=FEW, top_p=0.004)["token"] for name in ("row by row", "branchless"))
+    assert 0.7 < (looped == tokens).mean() < 1
+    kept, counts = np.unique(tokens, return_counts=True)
+    assert {*kept} == {*looped} == {*np.argsort(-logits)[:3]}
+    assert (abs(counts - FEW / 3) < 4.5 * np.sqrt(FEW / 3)).all()
+
+
+@pytest.mark.parametrize(
+    ("sampler", "ranked"),
+    [
+        ("branchless", {"top_k": [0, 1, 30, 10**6], "top_p": [1, 0.95, 0.6], "logprobs": [20]}),
+        ("branchless", {}),
+        ("branchless with ranks", {}),
+    ],
+)
+def test_rows_of_all_kinds_share_a_branchless_step(sampler, ranked):
+    rng, logits = np.random.default_rng(2), LOGITS.round(1)  # with ties
+    choices = {"temperature": [0, 0.7, 2], "min_p": [0, 0.05], "target": [-1, -1, 9], "mask": [0, 2], "logprobs": [0]}
+    options = {name: rng.choice(values, DRAWS) for name, values in (choices | ranked).items()}
+    options |= {"allowed": range(0, VOCAB, 3), "live": FEW}
+    options["adjustments"] = [(row, token, 1.5, -0.5) for row in range(0, FEW, 2) for token in np.argsort(logits)[-3:]]
+    expected, found = (draw(name, logits, **options) for name in ("row by row", sampler))
+    assert (found["token"] == expected["token"]).all()
+    np.testing.assert_allclose(found["logprob"], expected["logprob"], atol=1e-5)
+    if ranked:
+        assert (found["top_ids"] == expected["top_ids"]).all()
+        np.testing.assert_allclose(found["top_logprobs"], expected["top_logprobs"], atol=1e-5)
+    logits[5] = np.nan
+    broken = draw(sampler, logits, **options)
+    assert np.isnan(broken["logprob"]).all() and ((broken["token"] >= 0) & (broken["token"] < VOCAB)).all()
+
+
+def test_the_likeliest_of_a_large_vocabulary_are_found_without_sorting_it():
+    logits = np.random.default_rng(3).normal(0, 2, (8, 5000)).round().astype(np.float32)
+    logits[0, 640:700], logits[1], logits[2, -3:] = 9, 0, 9  # all in one block, all tied, and beside the padding
+    values, ids = jax.jit(_likeliest)(logits)
+    assert (ids == np.argsort(-logits, kind="stable")[:, :20]).all() and (values == -np.sort(-logits)[:, :20]).all()

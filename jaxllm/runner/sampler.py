@@ -224,7 +224,7 @@ def _threshold(logits: jax.Array, weights: jax.Array, goal: jax.Array) -> jax.Ar
         masses = jnp.where(reached, weights[..., None], 0).sum(axis=(1, 2))
         return jnp.where((masses > 0) & (masses >= goal[:, None]), tried, key[:, None]).max(axis=1), None
 
-    shifts = np.arange(0, 32, _RADIX_BITS, dtype=np.uint32)[::-1]
+    shifts = jnp.array(range(32 - _RADIX_BITS, -1, -_RADIX_BITS), jnp.uint32)
     key, _ = lax.scan(refine, jnp.zeros(len(logits), jnp.uint32), shifts, unroll=True)
     return jnp.where(key == 0, -jnp.inf, _as_float(key))
 

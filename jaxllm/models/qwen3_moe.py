@@ -3,8 +3,6 @@
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jaxllm.base.jsonfile import Settings
 from jaxllm.models.config import ModelConfig
@@ -41,5 +39,4 @@ class Qwen3Moe(Llama):
         plain, mixture = super().mlp, self.config.mixture
         if not mixture or not mixture.layers:
             return (self.experts if mixture else plain)(x, shard)
-        sparse = (jnp.array(mixture.layers) == shard.layer).any()
-        return lax.cond(sparse, lambda: self.experts(x, shard), lambda: plain(x, shard))
+        return shard.by_layer({self.down.weight.declaration.layers: plain, mixture.layers: self.experts}, x)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxllm.kernels.formats import Layout
 
 SMALL_STEP = 256  # tokens. Up to here a GPU is bound by reading the weights, and past it by arithmetic
+FEW_TOKENS = 64  # past this, XLA's tuned matmul takes the weights that need no unpacking from the fused kernel
 
 
 @jax.tree_util.register_dataclass

@@ -198,9 +198,9 @@ def _values(parts: list[jax.Array], format: Format) -> jax.Array:
     if not format.quantized:
         return lax.bitcast_convert_type(parts[0], format.dtype)
     rows, groups = parts[1].shape
-    words = parts[0].reshape(rows, -1, 1, groups)
-    codes = jnp.arange(GROUP // words.shape[1], dtype=jnp.uint32)[:, None]
-    return dequantize(words, codes, parts[1][:, None, None], format).reshape(rows, GROUP, groups)
+    words = parts[0].reshape(rows, -1, groups)
+    values = [dequantize(words, code, parts[1][:, None], format) for code in range(GROUP // words.shape[1])]
+    return jnp.stack(values, axis=2).reshape(rows, GROUP, groups)
 
 
 def rotate(x: jax.Array, rotation: jax.Array) -> jax.Array:

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxllm.kernels.interface import SMALL_STEP, Batch, Mixed
+from jaxllm.kernels.interface import FEW_TOKENS, Batch, Matrix, Mixed
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.shard import Adapted
 from jaxllm.runner.attention import AttentionSettings
@@ -19,6 +20,20 @@ from jaxllm.runner.tables import LayerTables
 from jaxllm.weights.lowrank import Stacks
 
 Carried = tuple[jax.Array, jax.Array]  # from layer to layer: the activations and the cache
+
+# A matmul must read its matrix where it lies in the stack. From JAX 0.11, XLA can point cuBLAS there from a loop whose
+# turns it counts on the host, but may copy for a matmul of its own making. Before, only the latter reads in place, and
+# only from a constant index.
+_CUBLAS_IN_PLACE = jax.__version_info__ >= (0, 11)
+
+
+def compiler_options(network: Network, tokens: int) -> dict[str, Any]:
+    if network.platform != "gpu":
+        return {}
+    # That pass takes each write to the pool for a new pool. It would then warn, and compute things twice to save room.
+    options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+    cublas = network.branchless and tokens > FEW_TOKENS and _CUBLAS_IN_PLACE
+    return options | ({"xla_gpu_enable_triton_gemm": False} if cublas else {})
 
 
 def run_layers(
@@ -57,15 +72,13 @@ def run_layers(
         y, cache = layer(slot, (x, cache), jnp.where(wanted, packet["starts"], 0), among)
         return jnp.where(wanted, y, x), cache
 
-    carried, small = (x[:, :size], cache), len(x) <= SMALL_STEP
+    carried, small = (x[:, :size], cache), len(x) <= FEW_TOKENS
     if network.branchless:
-        # A small step is one CUDA graph. In a large one XLA counts the turns on the host, and so can give a matmul its
-        # matrix where it lies in the stack.
-        among = _layers_alike(network, model)
+        among, unrolled = _layers_alike(network, model), small or (not _CUBLAS_IN_PLACE and _plain(network, model))
         bodies = {layers: partial(layer_if_wanted, layers) for layers in among}  # each is traced once
         for layers, run in groupby(range(len(among)), among.__getitem__):
             slots = list(run)
-            unroll = len(slots) + 1 if small else 1  # True would leave a loop around a lone turn
+            unroll = len(slots) + 1 if unrolled else 1  # True would leave a loop around a lone turn
             carried = lax.fori_loop(slots[0], slots[-1] + 1, bodies[layers], carried, unroll=unroll)
     else:
         carried = lax.fori_loop(*ends, layer, carried)
@@ -77,12 +90,21 @@ def _layers_alike(network: Network, model: Decoder) -> list[frozenset[int]]:
 
     Most models have one stack for each parameter, so all slots are alike. A mixture of formats has several.
     """
-    values = [weight.get_value() for _, weight in nnx.to_flat_state(nnx.state(model))]
     kinds = {each.layers for each in model.declarations().values()}
-    kinds.update(*(value.layers for value in values if isinstance(value, Mixed)))
+    kinds.update(*(value.layers for value in _weights(model) if isinstance(value, Mixed)))
     held = [{own[slot] for own in network.plan.layers if slot < len(own)} for slot in range(network.plan.slots)]
     uses = [{kind for kind in kinds if layers.intersection(kind or ())} for layers in held]
     return [frozenset().union(*(layers for layers, its in zip(held, uses, strict=True) if its == own)) for own in uses]
+
+
+def _plain(network: Network, model: Decoder) -> bool:
+    """Whether no matrix needs unpacking. At constant indices, XLA would unpack those of all layers at once."""
+    matrices = jax.tree.leaves(_weights(model), is_leaf=lambda value: isinstance(value, Matrix))
+    return all(each.layout.format.name == network.dtype.name for each in matrices if isinstance(each, Matrix))
+
+
+def _weights(model: Decoder) -> list[Any]:
+    return [weight.get_value() for _, weight in nnx.to_flat_state(nnx.state(model))]
 
 
 def _by_token(packet: Packet, name: str) -> jax.Array:

@@ -12,10 +12,9 @@ from jax.sharding import PartitionSpec
 
 from jaxllm.base.mesh_shape import AXES, STAGE
 from jaxllm.engine.step import ARRAYS, ROW, Limits, Output
-from jaxllm.kernels.interface import SMALL_STEP
 from jaxllm.models.decoder import Decoder
 from jaxllm.runner.adapters import abstract_adapters
-from jaxllm.runner.layers import Carried, run_layers
+from jaxllm.runner.layers import Carried, compiler_options, run_layers
 from jaxllm.runner.network import Network
 from jaxllm.runner.packet import Bucket, Packet, columns, device_dtype
 from jaxllm.runner.sampler import SAMPLE_WIDTH, sample
@@ -23,8 +22,6 @@ from jaxllm.weights.lowrank import Stacks
 from jaxllm.weights.params import Params, on_mesh
 
 HEAD_ROWS = 64  # of the program that gives whole rows of logits
-# XLA points cuBLAS at a matrix in its stack. For a matmul of its own making, it may copy the matrix out first.
-_MATRICES_IN_PLACE = {"xla_gpu_enable_triton_gemm": False}
 
 
 class State(NamedTuple):
@@ -73,7 +70,7 @@ def trace_step(network: Network, params: Params, limits: Limits, bucket: Bucket)
     state, same, own = abstract_state(network, limits), PartitionSpec(), PartitionSpec(AXES)
     step, results = (_tick, (Unsampled(own, *[same] * 5), own)) if network.branchless else (_step, (same, same))
     arguments = (params, state, abstract_inputs(network, limits, bucket))
-    options = _MATRICES_IN_PLACE if network.branchless and bucket.tokens > SMALL_STEP else None
+    options = compiler_options(network, bucket.tokens)
     return trace(network, partial(step, network, bucket), arguments, (specs_of(state), *results, own), (1,), options)
 
 

@@ -23,9 +23,7 @@ Table = Mapping[str, jax.Array]  # the columns of a ROW table
 SAMPLE_WIDTH = SAMPLE.itemsize // 4
 _BLOCK = 256  # the vocabulary is searched in two levels: for a block, then within it
 _MAX_REJECTIONS = 64
-_TURNS = (
-    8  # without a loop. A row is rejected about Poisson(-log(top_p)) times, so at 0.5, under one in 10**6 needs more
-)
+_TURNS = 8  # without a loop. Rejections are about Poisson(-log(top_p)), so at 0.5, under one row in 10**6 needs more
 _RADIX_BITS = 4
 _NAN_BITS = 0x7FC00000
 

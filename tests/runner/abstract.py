@@ -23,7 +23,7 @@ from jaxllm.weights.params import abstract_params
 from tests.configs import config_of
 
 TARGETS = {"cuda": ("gpu", "pallas", "NVIDIA H100 80GB HBM3"), "tpu": ("tpu", "auto", "TPU v5")}
-DECODE, PREFILL, PAGES = 16, 2048, 40_000
+DECODE, PREFILL, PAGES = 16, 2048, 22_000
 
 
 def abstract_mesh(name, target):
@@ -60,7 +60,7 @@ class Shapes:
     @property
     def cache(self):
         """One device's part."""
-        pool = self.network.cache(PAGES)
+        pool = self.network.cache(self.limits.pages)
         return jax.ShapeDtypeStruct(pool.sharding.shard_shape(pool.shape), pool.dtype)
 
     def bucket(self, tokens):
@@ -86,5 +86,5 @@ def control_flow(text):
 def fused_kernels(text):
     """Whether some StableHLO calls any. It must make no other foreign call."""
     targets = set(re.findall(r"custom_call @\"?([\w.$]+)", text)) - {"mhlo.topk"}
-    assert all(re.search("mosaic_gpu|triton", target) for target in targets), targets
+    assert all("mosaic_gpu" in target for target in targets), targets
     return bool(targets)

@@ -1,6 +1,7 @@
 """What XLA's CUDA compiler makes of Llama-3-8B's steps, with two layers. It needs JAX's CUDA plugin, but no card."""
 
 import re
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -18,9 +19,13 @@ _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%\S+ = (.*?) ([\w-]+)\((.*)", re.MULTIL
 _NO_WORK = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "opt-barrier"}
 
 
-def shapes_on(stages, tensor):
+def shapes_on(stages, tensor, **options):
+    """With a pool of 50 GB, as a server would have."""
     mesh = jax.sharding.Mesh(np.reshape(described_cards(count=stages * tensor), (stages, tensor)), AXES)
-    return Shapes.of(LLAMA_3_8B | {"num_hidden_layers": 2 * stages}, mesh, "cuda", stage_layers=[2] * stages)
+    shapes = Shapes.of(
+        LLAMA_3_8B | {"num_hidden_layers": 2 * stages}, mesh, "cuda", stage_layers=[2] * stages, **options
+    )
+    return replace(shapes, limits=replace(shapes.limits, pages=380_000 * tensor))
 
 
 def launched(text):
@@ -37,26 +42,34 @@ def assert_the_host_reads_nothing(text):
     assert all("known_trip_count" in rest for _, kind, rest in launched(text) if kind == "while")
 
 
+LESS_USUAL = [((1, 1), 256, None), ((1, 1), PREFILL, "int4"), ((2, 4), 16, "int8"), ((2, 4), PREFILL, None)]
+
+
 @pytest.mark.parametrize(
-    ("mesh", "tokens"),
-    [((1, 1), 1), ((1, 1), PREFILL), *(pytest.param((2, 4), n, marks=pytest.mark.slow) for n in (16, PREFILL))],
+    ("mesh", "tokens", "quantize"),
+    [((1, 1), 1, None), ((1, 1), PREFILL, None), *(pytest.param(*case, marks=pytest.mark.slow) for case in LESS_USUAL)],
     ids=str,
 )
-def test_a_step_copies_neither_weights_nor_pages(mesh, tokens):
-    shapes = shapes_on(*mesh)
+def test_a_step_copies_neither_weights_nor_pages(capfd, mesh, tokens, quantize):
+    shapes = shapes_on(*mesh, quantize=quantize)
     compiled, pool = shapes.step(tokens).lower().compile(), shapes.cache
     text, memory = compiled.as_text(), compiled.memory_analysis()
+    assert "rematerialization" not in capfd.readouterr().err
     assert_the_host_reads_nothing(text)
-    assert sum(kind == "while" for _, kind, _ in launched(text)) == (tokens == PREFILL)
+    assert sum(kind == "while" for _, kind, _ in launched(text)) == (
+        tokens > 64 and bool(quantize or jax.__version_info__ >= (0, 11))
+    )
 
     work = [(results, rest) for results, kind, rest in launched(text) if kind not in _NO_WORK]
     writers = [rest for results, rest in work if pool.shape in results]
     assert writers and all("scatter" in rest for rest in writers)
     assert memory.alias_size_in_bytes >= pool.size * pool.dtype.itemsize > memory.temp_size_in_bytes
 
-    if tokens == PREFILL and jax.__version_info__ < (0, 11):
-        pytest.skip("before JAX 0.11, XLA copies a matrix out of its stack for cuBLAS")
-    stacks = [part.sharding.shard_shape(part.shape) for part in jax.tree.leaves(shapes.params) if part.ndim == 3]
+    stacks = [
+        part.sharding.shard_shape(part.shape)
+        for part in jax.tree.leaves(shapes.params)
+        if part.ndim == 3 and part.dtype != np.uint16
+    ]
     matrices = {order for _, *sides in stacks for order in (tuple(sides), tuple(sides[::-1]))}
     matrices = {sides for sides in matrices if sides[0] != tokens}  # or activations would look like one
     assert not [rest for results, rest in work if matrices & {shape[-2:] for shape in results}]

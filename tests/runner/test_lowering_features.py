@@ -75,7 +75,7 @@ def test_a_step(model, mesh, tokens, target):
     assert bucket.rows == bucket.masks == min(tokens, 256)
     assert fused_kernels(text) == (target == "cuda")
     if target == "cuda":
-        assert set(control_flow(text)) <= ({"counted loop"} if tokens == PREFILL else set())
+        assert set(control_flow(text)) <= ({"counted loop"} if tokens > 64 else set())
 
 
 def test_on_one_stage_a_layer_multiplies_only_by_its_own_formats():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import jax
 
 from jaxllm.kernels import kv_formats
-from jaxllm.kernels.interface import SMALL_STEP, Batch, Matrix, Scoring
+from jaxllm.kernels.interface import FEW_TOKENS, SMALL_STEP, Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention
 from jaxllm.kernels.pallas.check import TOLERANCES, AttentionCase, GroupedCase, LinearCase
 from jaxllm.kernels.pallas.linear import fused_grouped, fused_linear, grouped_tile_tokens, tile_tokens
@@ -16,8 +16,6 @@ from jaxllm.kernels.pallas.prompt import MIN_TOKENS, prompt_attention
 from jaxllm.kernels.xla import XlaKernels
 
 log = logging.getLogger(__name__)
-
-_FEW_FLOAT_TOKENS = 64  # past this, XLA's tuned matmul is the better one for weights that need no unpacking
 
 gave_way: dict[LinearCase | AttentionCase, str] = {}  # the kernels that failed in this process, at any size, and how
 
@@ -32,8 +30,8 @@ class PallasKernels(XlaKernels):
     def linear(self, x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array) -> jax.Array:
         format = weight.layout.format
         case = LinearCase(format, x.dtype.name, tile_tokens(len(x)), _columns_like(weight))
-        # A large step can pay to unpack once, for that same matmul.
-        if len(x) <= (_FEW_FLOAT_TOKENS if format.name == case.dtype else SMALL_STEP) and self._may_use(case):
+        # A large step can pay to unpack once, for XLA's matmul.
+        if len(x) <= (FEW_TOKENS if format.name == case.dtype else SMALL_STEP) and self._may_use(case):
             return fused_linear(x, weight, layer, live, interpret=self.platform == "cpu")
         return super().linear(x, weight, layer, live)
 

@@ -23,6 +23,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 gc.set_threshold(50_000)  # with JAX and transformers imported, a full collection takes most of a second
 
 
+def pytest_collection_finish():
+    gc.freeze()  # so that those collections skip what was imported
+
+
 @pytest.fixture(autouse=True)
 def plain_logging():
     """A command that runs in this process sets logging up, which must not reach the next test."""

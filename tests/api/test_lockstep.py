@@ -87,15 +87,14 @@ def test_two_processes_give_the_tokens_of_one(two, expected, llm, case):
     assert re.fullmatch(script.PATTERN, llm.detokenize(two[0][case][-1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "cases"),
     [
-        pytest.param(3, ["llama 2x3", "bloom 3x1", "llama 1x3"]),
-        pytest.param(3, ["llama 3x1 xla", "bloom 1x3 xla"], marks=pytest.mark.slow),
-        pytest.param(4, ["llama 4x2", "bloom 1x4", "llama 2x2", "llama 4x1"], marks=pytest.mark.slow),
-        pytest.param(
-            2, ["llama 2x4", "llama 2x1", "bloom 2x1", "bloom 1x2", "experts 2x2 xla"], marks=pytest.mark.slow
-        ),
+        (3, ["llama 2x3", "bloom 3x1", "llama 1x3"]),
+        (3, ["llama 3x1 xla", "bloom 1x3 xla"]),
+        (4, ["llama 4x2", "bloom 1x4", "llama 2x2", "llama 4x1"]),
+        (2, ["llama 2x4", "llama 2x1", "bloom 2x1", "bloom 1x2", "experts 2x2 xla"]),
     ],
 )
 def test_other_meshes_give_the_tokens_of_one_process(folder, expected, count, cases):

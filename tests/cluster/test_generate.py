@@ -39,7 +39,7 @@ def test_a_token_in_the_environment_encrypts_a_fixed_meshs_links(tiny_llama, llm
     assert re.search(r"average.* 3\.80? kB", runs[0].stderr)  # as above, and 20 tags of 16
 
 
-@pytest.mark.parametrize("jax_cache", [False, True])
+@pytest.mark.parametrize("jax_cache", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_process_keeps_its_programs_unless_jax_has_a_cache(tiny_llama, llm, tmp_path, jax_cache):
     command = ["env", f"XDG_CACHE_HOME={tmp_path}", *[f"JAX_COMPILATION_CACHE_DIR={tmp_path}/jax"] * jax_cache]
     command += [*JAXLLM, "generate", "a", "--model", tiny_llama, "--mesh", "1x2", "--dtype", "float32"]

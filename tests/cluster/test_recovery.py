@@ -28,9 +28,8 @@ def links(request):
 
 
 def pytest_generate_tests(metafunc):
-    """Gloo takes part in the kills. The other faults are the leader's business, whatever the links."""
-    marks = () if "killed" in metafunc.function.__name__ else pytest.mark.slow
-    metafunc.parametrize("links", ["native", pytest.param("xla", marks=marks)], indirect=True, scope="module")
+    both = ["native", pytest.param("xla", marks=pytest.mark.slow)]
+    metafunc.parametrize("links", both, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")

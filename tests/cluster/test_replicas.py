@@ -122,6 +122,7 @@ def test_a_frozen_leader_that_wakes_has_no_workers(cluster, expected):
     assert cluster.states() == {"a": "online", "b": "online"}
 
 
+@pytest.mark.slow
 def test_after_a_rehearsal_a_recovery_packs_and_compiles_nothing(cluster, expected):
     def kept(folder):
         return {str(path) for path in (cluster.home / "c" / "cache" / "jaxllm" / folder).iterdir()}

@@ -177,6 +177,7 @@ def test_phi_changes_its_factors_as_an_answer_grows(tmp_path):
         np.testing.assert_allclose(llm.logits(ids), reference_logits(model, ids), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_pythia():
     """Its logits are in the hundreds, so float32's rounding is larger than in other models."""
     model, prompt = "EleutherAI/pythia-160m", [510, 5347, 273, 6181, 310]  # The capital of France is

@@ -67,12 +67,16 @@ class Training(abc.ABC):
 
         Nothing is compiled, and the prefix cache is emptied. After an InvalidArgument the weights are as they were.
         """
-        from jaxllm.weights.replace import replace_weights
+        from jaxllm.weights.replace import WeightsLost, replace_weights
 
         def swap(engine: Engine) -> None:
             runner: Any = engine.runner
             runner.yield_to_xla()
-            loader = replace_weights(runner.network.loader, runner.params, tensors)
+            try:
+                loader = replace_weights(runner.network.loader, runner.params, tensors)
+            except WeightsLost as error:
+                engine.close(error)
+                raise
             runner.network = replace(runner.network, loader=loader)
             engine.forget_prefixes()
 

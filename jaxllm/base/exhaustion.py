@@ -52,7 +52,7 @@ def smaller_weights(quantize: str | None) -> list[str]:
 
 
 def more_memory(platform: str) -> list[str]:
-    return [f"raise {_fraction()}"] * (platform == "gpu")
+    return ["stop other programs on the card", f"raise {_fraction()}"] * (platform == "gpu")
 
 
 def either(ways: Sequence[str]) -> str:

@@ -225,7 +225,7 @@ class Engine:
         if (self.lost or self._retiring) and self.others and self.others.any_serves():
             self._hand_over(self.others)
         try:
-            return not self.lost and self._step()
+            return not (self.lost or self._error) and self._step()
         except MeshLost as loss:
             pieces = [piece for batch in self._in_flight for piece in batch.pieces] if loss.crashed else []
             if culprit := self._scheduler.suspects.accuse(pieces):

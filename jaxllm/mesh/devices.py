@@ -115,11 +115,12 @@ def free_on(devices: Sequence[jax.Device]) -> list[int]:
 
 
 def free_in_one_piece(mesh: Mesh) -> int:
-    """`free_memory` for one array, if the allocator tells of its largest block. One that does not says 0."""
+    """`free_memory` for one array, as far as the allocator tells. One that does not know its largest block says 0."""
     pieces = []
     for stats in filter(None, map(memory_stats, mesh.local_devices)):
-        if largest := stats.get("largest_free_block_bytes"):  # of its pool, which may yet grow to the limit
-            pieces.append(max(largest, stats["bytes_limit"] - stats.get("pool_bytes", stats["bytes_limit"])))
+        held = stats.get("pool_bytes", stats["bytes_limit"])  # which may yet grow to the limit, by another piece
+        largest = stats.get("largest_free_block_bytes") or held - stats["bytes_in_use"]
+        pieces.append(max(largest, stats["bytes_limit"] - held))
     return min([free_memory(mesh), *pieces])
 
 
@@ -137,4 +138,7 @@ def memory_stats(device: jax.Device) -> dict[str, int] | None:
             f"JAX does not tell how much memory {device.device_kind} has, so the KV pool cannot be sized"
             + (f"; unset XLA_PYTHON_CLIENT_ALLOCATOR, which is {allocator}" if allocator else "")
         )
+    at_once = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+    if device.platform == "gpu" and at_once and stats.get("pool_bytes"):
+        return stats | {"bytes_limit": stats["pool_bytes"]}  # less than its share, if other programs hold the rest
     return stats

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from jaxllm.base.errors import InvalidArgument, JaxllmError, Unavailable
+from jaxllm.base.errors import InvalidArgument, JaxllmError, OutOfMemory, Unavailable
 from jaxllm.base.mesh_shape import parse_mesh
 from jaxllm.base.options import public_name
 from jaxllm.mesh.net.peers import Culprit, Peers
@@ -18,6 +18,7 @@ from jaxllm.mesh.net.peers import Culprit, Peers
 T = TypeVar("T")
 
 _URL = re.compile(r"""\b\w+://\S*[^\s'",;:.)]""")  # without the punctuation that follows it
+_KEPT = {kind.code: kind for kind in (OutOfMemory, InvalidArgument)}  # any other error reaches the rest as Unavailable
 
 
 def describe_error(error: BaseException) -> str:
@@ -59,13 +60,13 @@ class Hosts:
         try:
             result = action()
         except BaseException as error:  # Ctrl-C too, or the others would wait for ever
-            self.gather([isinstance(error, InvalidArgument), describe_error(error)])
+            code = next((code for code, kind in _KEPT.items() if isinstance(error, kind)), "")
+            self.gather([code, describe_error(error)])
             raise
         for process, failure in zip(self.processes, self.gather(None), strict=True):
             if failure:
-                invalid, reason = failure
-                kind = InvalidArgument if invalid else Unavailable
-                raise kind(f"process {process} failed: {reason}") from Culprit(process, reason)
+                code, reason = failure
+                raise _KEPT.get(code, Unavailable)(f"process {process} failed: {reason}") from Culprit(process, reason)
         return result
 
     def check_same(self, facts: Mapping[str, Any], way_out: str) -> None:

@@ -19,6 +19,7 @@ from jaxllm.models.registry import build_model
 from jaxllm.planning.footprint import Footprint
 from jaxllm.planning.paging import choose_layout
 from jaxllm.planning.sizing import (
+    ROOMY_TOKENS,
     check_axes_of,
     kv_tokens_for,
     layers_to_hold,
@@ -28,7 +29,6 @@ from jaxllm.planning.sizing import (
 )
 
 USABLE = 0.9  # of a device's memory; the rest is left for the runtime, and on a CPU for activations
-ROOMY_TOKENS = 4096  # a mesh that holds less KV cache than this, or than the model's context, is a last resort
 WASTEFUL = 0.2  # a mesh with a larger share of padding is avoided
 ROOMIER, SLOWER = 1.5, 1.2  # other layers are worth naming for this much more KV cache, at this cost or less
 

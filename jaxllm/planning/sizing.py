@@ -12,6 +12,7 @@ from jaxllm.models.registry import build_model
 from jaxllm.planning.paging import choose_layout, longest_sequence
 
 SCRIPT_TOKENS = 16384
+ROOMY_TOKENS = 4096  # less KV cache than this, or than the model's context, is a last resort
 _STEP_TOKENS, _RUNNING = 2048, 256  # an accelerator's defaults
 
 
@@ -54,8 +55,9 @@ def scratch_bytes(options: Options, config: ModelConfig, plan: ShardPlan) -> int
         layer = max(layer, tokens * config.mixture.chosen * (12 * hidden + 20 * width["expert_mlp"]))
     rows, states = min(max(options.max_running or _RUNNING, 64), tokens), 4 * tokens * hidden
     logits = 4 * rows * config.vocab_size * plan.has_head
-    head = size * hidden * width["vocab"] * (plan.has_head and options.kernels == "xla")  # it is copied too
-    temporary = max(4 * states + max(layer, head + logits), 7 * logits)  # the step's, or the sampler's
+    twins = options.kernels == "xla"
+    head = size * hidden * width["vocab"] * (plan.has_head and twins)  # it is copied too
+    temporary = max(4 * states + max(layer, head + logits), (7 if twins else 4) * logits)  # the step's or the sampler's
     in_flight = (plan.shape.stages + 1) * (logits + 2 * states)
     return temporary + in_flight + 4 * states  # the last is for each size of step's blank inputs
 
@@ -85,9 +87,10 @@ def choose_limits(
     step_tokens, running = step_sizes(options, cpu).values()
     context = options.max_context or config.max_position_embeddings
     if (tokens := options.kv_cache_tokens) is None:
-        tokens = min(SCRIPT_TOKENS, room // 4 if cpu else _coarse(room // 4, 3))
-        if serving:  # a CPU's memory is shared with everything else on the machine
-            tokens = max(tokens, _coarse(room // 8, 3) if cpu else _coarse(room * 17 // 20, 6))
+        most = _coarse(room // 8, 3) if cpu else _coarse(room * 17 // 20, 6)  # a CPU's memory is shared with the rest
+        tokens = min(SCRIPT_TOKENS, room // 4 if cpu else max(_coarse(room // 4, 3), min(most, ROOMY_TOKENS)))
+        if serving:
+            tokens = max(tokens, most)
         least = options.max_context or PAGE_SIZE  # which even a session reaches, if there is room
         least = least if least <= room else kv_tokens_for(options, layout, stages, cpu, least)
         tokens = max(min(tokens, max(running * context, SCRIPT_TOKENS)), least)

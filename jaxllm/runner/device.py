@@ -71,6 +71,7 @@ class DeviceRunner:
         With `untouched`, which needs the native kernels, the KV pool takes memory only as it is used.
         """
         self.network, self.params, self.limits, self.description = network, params, limits, description
+        self.scratch = 0  # the bytes that an accelerator's pool leaves for steps, whether they are compiled yet or not
         self._draft = draft
         self._buckets = buckets(limits, network.width, network.model.config.vocab_size)
         self._programs: dict[Shape, Callable] = {}
@@ -119,15 +120,18 @@ class DeviceRunner:
         """On CPUs another thread may call it, while steps compile what they need first."""
         if self._draft:
             self._draft.runner.compile_all(heads=False)
-        shapes: list[Shape] = [
-            *self._buckets,
-            *endings(self.network, self._buckets),
-            *(HEADS.values() if heads else ()),
-        ]
-        with progress("Compiling", len(shapes)) as advance:
+        with progress("Compiling", len(shapes := self._shapes(heads))) as advance:
             for bucket in shapes:
                 self._compile(bucket)
                 advance(1)
+
+    def check_kernels(self, heads: bool = True) -> None:
+        """A kernel is checked when a program that uses it is first traced."""
+        if self._draft:
+            self._draft.runner.check_kernels(heads=False)
+        with jax.set_mesh(self.network.mesh):
+            for shape in self._shapes(heads):
+                self._trace(shape)
 
     def take_weights_in(self) -> None:
         """Replace mapped weights by copies, one at a time. Another thread may call it while steps run."""
@@ -282,6 +286,9 @@ class DeviceRunner:
         return np.concatenate(
             [np.asarray(head(self.params, _padded(x, shape), np.int32(len(x))))[: len(x)] for x in pieces]
         )
+
+    def _shapes(self, heads: bool) -> list[Shape]:
+        return [*self._buckets, *endings(self.network, self._buckets), *(HEADS.values() if heads else ())]
 
     def _program(self, bucket: Shape) -> Callable:
         if bucket not in self._programs:

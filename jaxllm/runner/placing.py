@@ -1,5 +1,6 @@
 """Finds the mesh that the options name, or chooses one for the devices and links that are there."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Sequence
@@ -61,9 +62,13 @@ def plannable(devices: Sequence[jax.Device]) -> list[int]:
 
 
 def fitting_mesh(config: ModelConfig, options: Options, devices: Sequence[Device]) -> Placement:
+    """An estimate of scratch space refuses nothing: the compiler's figures decide, once the model is loaded."""
     try:
         return choose_mesh(config, options, devices)
     except OutOfMemory as error:
+        if devices[0].platform != "cpu":
+            with contextlib.suppress(OutOfMemory):
+                return choose_mesh(config, replace(options, max_step_tokens=1, max_running=1), devices)
         raise OutOfMemory(either([str(error), *more_memory(devices[0].platform)])) from None
 
 

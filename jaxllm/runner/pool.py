@@ -19,9 +19,10 @@ from jaxllm.base.exhaustion import either, lower, more_memory, naming_exhaustion
 from jaxllm.base.options import Options
 from jaxllm.base.sizes import format_size
 from jaxllm.engine.step import ONE_TABLE, PAGE_SIZE, Description, Limits
+from jaxllm.kernels.pallas.kernels import PallasKernels, gave_way
 from jaxllm.mesh.devices import free_in_one_piece, has_own_memory
 from jaxllm.mesh.hosts import Hosts, all_hosts
-from jaxllm.planning.sizing import choose_limits, scratch_bytes, step_sizes
+from jaxllm.planning.sizing import ROOMY_TOKENS, choose_limits, scratch_bytes, step_sizes
 from jaxllm.runner.adapters import abstract_adapters
 from jaxllm.runner.device import DeviceRunner
 from jaxllm.runner.draft import DraftRunner
@@ -61,30 +62,48 @@ class RunnerStart:
         return runner
 
     def _beside_scratch(self) -> DeviceRunner:
-        network = self.network
+        network, options = self.network, self.options
         estimate = sum(
-            scratch_bytes(replace(self.options, kernels=each.kernels.name), each.model.config, each.plan)
+            scratch_bytes(replace(options, kernels=each.kernels.name), each.model.config, each.plan)
             for each in ([network, self.draft[0]] if self.draft else [network])
         )
         ample, likely, most = (self._room(times * estimate) for times in (_AMPLE, 1, 0))
-        try:
-            limits = self._limits(likely)
-        except OutOfMemory:  # an estimate refuses nothing
+        try:  # an estimate refuses nothing, and does not cut a context short
+            limits = self._limits(max(likely, min(most, ROOMY_TOKENS)))
+        except OutOfMemory:
             limits = self._limits(most)
-        while True:
-            runner = self._without_pool(limits)
-            if limits.kv_tokens <= ample and not self.serving:
-                return runner
-            self._together("compiling", limits, runner.compile_all)
-            needs = runner.needs()
-            scratch = needs.scratch or estimate
-            free = max(min(free_in_one_piece(network.mesh), self._left_of_offer()) - scratch, 0)
-            room = min(self.hosts.gather(limits.kv_tokens * free // needs.state // PAGE_SIZE * PAGE_SIZE))
-            log.info("steps take %s, which leaves room for %d tokens of KV cache", format_size(scratch), room)
-            if limits.kv_tokens <= room:
-                return runner
+        runner = self._without_pool(limits)
+        self._agree_on_kernels(runner)
+        runner.scratch = estimate
+        if limits.kv_tokens <= ample and not self.serving:
+            return runner
+        try:
+            room = self._room_once_compiled(runner, estimate)
+        except OutOfMemory:  # a TPU's compiler counts the pool, padded, and gives no figures if it does not fit
+            if (room := limits.kv_tokens // 2) < (options.kv_cache_tokens or options.max_context or PAGE_SIZE):
+                raise
+        while limits.kv_tokens > room:
+            limits = self._limits(room, runner.scratch)
             del runner  # with its slots for adapters
-            limits = self._limits(room, scratch)
+            runner = self._without_pool(limits)
+            room = self._room_once_compiled(runner, estimate)
+        return runner
+
+    def _room_once_compiled(self, runner: DeviceRunner, estimate: int) -> int:
+        """In tokens of KV cache, by the compiler's figures if it gives any."""
+        self._together("compiling", runner.limits, runner.compile_all)
+        needs = runner.needs()
+        runner.scratch = needs.scratch or estimate
+        free = max(min(free_in_one_piece(self.network.mesh), self._left_of_offer()) - runner.scratch, 0)
+        room = min(self.hosts.gather(runner.limits.kv_tokens * free // needs.state // PAGE_SIZE * PAGE_SIZE))
+        log.info("steps take %s, which leaves room for %d tokens of KV cache", format_size(runner.scratch), room)
+        return room
+
+    def _agree_on_kernels(self, runner: DeviceRunner) -> None:
+        """Processes tune their programs together, so a kernel that fails in one must give way in all."""
+        if self.hosts.count > 1 and isinstance(kernels := self.network.kernels, PallasKernels) and kernels.checked:
+            self._together("checking the kernels", runner.limits, runner.check_kernels)
+            gave_way.update(*self.hosts.gather(sorted(gave_way)))
 
     def _without_pool(self, limits: Limits) -> DeviceRunner:
         def make() -> DeviceRunner:
@@ -149,7 +168,7 @@ def add_slots(runner: DeviceRunner, adapters: int, rank: int) -> None:
     ]
     if has_own_memory(mesh):
         needed = _slot_bytes(network, adapters, rank)
-        if needed > (free := min(all_hosts(mesh).gather(max(free_in_one_piece(mesh) - runner.needs().scratch, 0)))):
+        if needed > (free := min(all_hosts(mesh).gather(max(free_in_one_piece(mesh) - runner.scratch, 0)))):
             raise OutOfMemory(
                 f"{adapters} slots for adapters of rank {rank} take {format_size(needed)}, but the steps leave "
                 f"{format_size(free)} free; {either(ways)}"

@@ -21,6 +21,10 @@ from jaxllm.weights.source import Slice
 from jaxllm.weights.tensors import Tensors
 
 
+class WeightsLost(Unavailable):
+    """The old arrays have left the devices, and the new ones could not be put there."""
+
+
 @dataclass(frozen=True)
 class _Pieces:
     """A layer's experts, given as a matrix for each expert and projection."""
@@ -103,7 +107,7 @@ def _swap(loader: Loader, params: Params, paths: set[str]) -> None:
             params.update(loader.load(paths, let_go))
     except BaseException as error:
         if any(held() is None for held in jax.tree.leaves(old)):
-            raise Unavailable(f"the old weights are gone, so load the model again: {error}") from error
+            raise WeightsLost(f"the old weights are gone, so load the model again: {error}") from error
         params.update(jax.tree.map(lambda held: held(), old))
         raise
 

@@ -33,7 +33,7 @@ def raised(error):
     ],
 )
 def test_a_full_card(error):
-    ways = f"lower max_running (now 8), or raise {FRACTION}"
+    ways = f"lower max_running (now 8), or stop other programs on the card, or raise {FRACTION}"
     assert str(raised(error)) == f"the GPU ran out of memory in a step, when asked for 2.15 GB more; {ways}"
 
 

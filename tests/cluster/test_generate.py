@@ -55,3 +55,12 @@ def test_every_process_keeps_its_programs_unless_jax_has_a_cache(tiny_llama, llm
     if kept:
         (damaged := min(kept)).write_bytes(damaged.read_bytes()[:1000])
         assert [path for path, inode in run().items() if kept[path] != inode] == [damaged]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_fails_in_one_process_gives_way_in_all(tiny_llama, llm):
+    command = [sys.executable, "-m", "tests.cluster.faulty_card", "generate", "a", "--model", tiny_llama]
+    command += ["--mesh", "2x1", "--dtype", "float32", "--max-step-tokens", 1, "--max-tokens", 6, "--seed", 1]
+    first, second = run_together([[*command, "--ignore-eos", *own] for own in cluster_flags(2)])
+    assert first.stdout == llm.generate("a", max_tokens=6, seed=1, ignore_eos=True).text + "\n", first.stderr
+    assert [run.stderr.count("A slower kernel is used") for run in (first, second)] == [0, 1]

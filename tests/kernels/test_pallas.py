@@ -1,5 +1,6 @@
 """The GPU kernels, with their operations on tiles in plain JAX."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -49,7 +50,7 @@ def test_a_value_that_does_not_fit(format):
 
 
 def test_contexts_that_are_not_split(monkeypatch):
-    monkeypatch.setattr(attention, "_BLOCKS", 1)
+    monkeypatch.setattr(kernels, "paged_attention", partial(attention.paged_attention, blocks=1))
     cases.check_attention(PallasKernels("cpu"), heads=4, kv_heads=2, head_dim=16, window=100)
 
 
@@ -118,11 +119,11 @@ def test_the_self_check_passes_in_bfloat16(case):
     assert case.error("cpu") <= TOLERANCES["bfloat16"]
 
 
-def _refuse(*inputs, interpret):
+def _refuse(*inputs, **_):
     raise RuntimeError("out of shared memory")
 
 
-def _drift(*inputs, interpret):
+def _drift(*inputs, **_):
     return XlaKernels("cpu").linear(*inputs) * 1.0003  # as much as TF32 is off by
 
 
@@ -132,7 +133,7 @@ def _drift(*inputs, interpret):
 )
 def test_a_faulty_kernel_gives_way_to_its_twin(monkeypatch, caplog, request, names, kernel, fault):
     request.addfinalizer(kernels.fault.cache_clear)
-    monkeypatch.setattr(kernels, "gave_way", {})
+    monkeypatch.setattr(kernels, "gave_way", set())
     for module in (check, kernels):
         for name in names:
             monkeypatch.setattr(module, name, kernel)

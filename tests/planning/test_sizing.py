@@ -10,9 +10,9 @@ from tests.configs import BLOOM_176B, GPT_OSS_120B, LLAMA_3_8B, QWEN3_30B, confi
 BLOOM_7B = BLOOM_176B | {"n_embed": 4096, "n_layer": 30, "num_attention_heads": 32}
 
 
-@pytest.mark.parametrize(("settings", "compiled"), [(LLAMA_3_8B, 1280e6), (BLOOM_7B, 2292e6), (QWEN3_30B, 1383e6)])
+@pytest.mark.parametrize(("settings", "compiled"), [(LLAMA_3_8B, 1031e6), (BLOOM_7B, 1623e6), (QWEN3_30B, 971e6)])
 def test_scratch_covers_the_largest_step_without_much_waste(settings, compiled):
-    """`compiled` is a runner's `needs().scratch` and blank inputs, as XLA (JAX 0.10.2) compiles for an H100."""
+    """`compiled` is a runner's `needs().scratch` and blank inputs, as XLA (JAX 0.12.1) compiles for an H100."""
     config, options = config_of(settings), Options(kernels="pallas")
     assert compiled < scratch_bytes(options, config, plan_model(config, parse_mesh("1x1"))) < 1.25 * compiled
 
@@ -33,4 +33,11 @@ def test_a_little_more_free_memory_seldom_changes_an_accelerator_s_programs():
 def test_the_plan_leaves_an_accelerator_s_steps_their_scratch_space():
     """Else the kv_cache_tokens that it names would be refused."""
     (share,) = (best := choose_mesh(config_of(LLAMA_3_8B), Options(), [Device(24 * 10**9, 0, "gpu")])).shares
-    assert 1280e6 < 0.9 * 24e9 - share.weights - best.kv_tokens * share.kv_per_token < 1600e6
+    assert 1031e6 < 0.9 * 24e9 - share.weights - best.kv_tokens * share.kv_per_token < 1300e6
+
+
+def test_a_script_on_a_nearly_full_card_keeps_a_useful_context_and_more_room_never_gives_less():
+    config, rooms = config_of(LLAMA_3_8B), range(32, 80_000, 208)
+    pools = [choose_limits(Options(), config, 1, False, room, False).kv_tokens for room in rooms]
+    assert pools == sorted(pools)
+    assert all(min(0.8 * room, 4096) <= tokens <= room for room, tokens in zip(rooms, pools, strict=True))

@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +17,16 @@ from jaxllm.base.options import Options
 from jaxllm.cli.main import main
 from jaxllm.cluster.messages import failure
 from jaxllm.mesh import devices
+from jaxllm.planning.capacity import Device, choose_mesh
 from jaxllm.runner import device as device_module
 from jaxllm.runner import pool
 from jaxllm.runner.device import DeviceRunner
+from jaxllm.runner.placing import fitting_mesh
 from jaxllm.runner.scratch import device_bytes
 from jaxllm.runner.startup import load_model
 from jaxllm.weights import load
 from tests import tiny
+from tests.configs import LLAMA_3_8B, config_of
 
 SMALL = {"mesh": "1x1", "max_step_tokens": 4, "max_running": 4, "kernels": "xla"}
 GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
@@ -160,6 +164,48 @@ def test_a_pool_that_leaves_the_steps_no_room_is_refused_and_an_estimate_refuses
         assert llm.generate(IDS, **GREEDY).token_ids == expected
 
 
+def test_a_high_estimate_neither_refuses_a_model_nor_cuts_its_context(tiny_llama, card, monkeypatch):
+    card.limit = 3 * MB
+    monkeypatch.setattr(pool, "scratch_bytes", lambda *_: card.limit - card.in_use() - 30_000)
+    with jaxllm.LLM(tiny_llama, **SMALL) as llm:
+        assert llm._runner.limits.max_context == llm.config.max_position_embeddings
+
+    config, options = config_of(LLAMA_3_8B), Options(quantize="int4")
+    with pytest.raises(OutOfMemory):
+        choose_mesh(config, options, cards := [Device(6500 * MB, 0, "gpu")])
+    assert str(fitting_mesh(config, options, cards).shape) == "1x1"
+    with pytest.raises(OutOfMemory, match=r"max_step_tokens \(now 2048\).* stop other programs"):
+        fitting_mesh(config, options, [Device(4000 * MB, 0, "gpu")])
+
+
+def test_a_default_pool_that_the_compiler_refuses_is_halved_once(tiny_llama, card, events, monkeypatch):
+    def compile_all(runner):
+        events.append(runner.limits.kv_tokens)
+        if runner.limits.kv_tokens > most:
+            raise RuntimeError("RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Ran out of memory space hbm")
+
+    monkeypatch.setattr(DeviceRunner, "compile_all", compile_all)
+    for most, given, attempts in [(0, None, 2), (1000, 1024, 1)]:  # noqa: B007 - compile_all reads it
+        events.clear()
+        with pytest.raises(OutOfMemory, match=r"compiling.* lower kv_cache_tokens"):
+            load_model(Options(tiny_llama, kv_cache_tokens=given, **SMALL), True)
+        assert len(events) == attempts
+    most = 3000
+    runner, _ = load_model(Options(tiny_llama, **SMALL), True)
+    assert events[1] > most >= runner.limits.kv_tokens > events[1] / 3
+    runner.close()
+
+
+def test_late_adapters_leave_room_for_steps_that_are_not_compiled_yet(tiny_llama, card, monkeypatch):
+    card.limit = 100 * MB
+    monkeypatch.setattr(pool, "scratch_bytes", lambda *_: 2 * MB)
+    with jaxllm.LLM(tiny_llama, kv_cache_tokens=64, **SMALL) as llm:
+        factors = jax.device_get(llm.new_adapter())
+        card.limit = card.in_use() + 2 * MB + 1000
+        with pytest.raises(OutOfMemory, match=r"but the steps leave"):
+            llm.add_adapter("late", factors)
+
+
 def test_a_pool_needs_one_piece_of_memory(tiny_llama, card):
     def tokens(**stats):
         card.more = stats
@@ -170,6 +216,16 @@ def test_a_pool_needs_one_piece_of_memory(tiny_llama, card):
     whole = tokens(largest_free_block_bytes=0, pool_bytes=card.limit)
     assert tokens(largest_free_block_bytes=10 * MB, pool_bytes=card.limit) < whole / 2
     assert tokens(largest_free_block_bytes=1000, pool_bytes=MB) == whole  # its allocator grows on demand
+    half = tokens(largest_free_block_bytes=15 * MB, pool_bytes=card.limit)
+    assert tokens(largest_free_block_bytes=0, pool_bytes=15 * MB) == half < whole  # and has grown by half
+
+
+@pytest.mark.parametrize(("at_once", "held", "free"), [(None, 60, 50), (None, 0, 80), ("false", 60, 80)])
+def test_a_card_that_other_programs_share(monkeypatch, at_once, held, free):
+    """JAX's limit is a share of the whole card. It takes what it can get of that at its first array."""
+    stats = {"bytes_limit": 90, "bytes_in_use": 10, "pool_bytes": held}
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", at_once or "")
+    assert devices.free_on([SimpleNamespace(platform="gpu", memory_stats=lambda: stats)]) == [free]
 
 
 def test_an_allocator_that_tells_nothing_is_named(monkeypatch):
@@ -205,6 +261,8 @@ def test_new_weights_that_do_not_fit_beside_those_that_the_caller_holds_change_n
         gc.collect()
         with pytest.raises(jaxllm.Unavailable, match="the old weights are gone, so load the model again"):
             llm.load_weights(doubled)
+        with pytest.raises(jaxllm.Unavailable, match="the old weights are gone"):
+            llm.generate(IDS, **GREEDY)
 
 
 def test_a_load_that_runs_out_says_so_and_its_error_holds_no_weights(tiny_llama, card, monkeypatch):

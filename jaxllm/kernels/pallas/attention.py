@@ -13,15 +13,14 @@ from jax import lax
 
 from jaxllm.kernels import kv
 from jaxllm.kernels.interface import SMALL_STEP, Batch, Scoring
-from jaxllm.kernels.pallas.warps import LOAD_BYTES, SIDE, TILE, Warps, Write, run_length, warps_for
+from jaxllm.kernels.pallas.warps import BLOCKS, LOAD_BYTES, SIDE, TILE, Warps, Write, run_length, warps_for
 from jaxllm.kernels.xla import capped, tiles
 
-_BLOCKS = 512  # several for each multiprocessor; with fewer, each context is split too
 _MAX_SPLITS = 32
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
+@functools.partial(jax.jit, static_argnames=("interpret", "blocks"))
 def paged_attention(
     q: jax.Array,
     cache: jax.Array,
@@ -30,6 +29,7 @@ def paged_attention(
     scoring: Scoring,
     interpret: bool,
     lengths: jax.Array | None = None,
+    blocks: int = BLOCKS,
 ) -> jax.Array:
     """`lengths` can leave sequences out. The outputs of their tokens are then undefined."""
     lengths = jnp.diff(batch.starts) if lengths is None else lengths
@@ -37,7 +37,7 @@ def paged_attention(
     group, (sequences, pages) = heads // kv_heads, batch.page_tables.shape
     size = SIDE if tokens <= SMALL_STEP else TILE[0]
     count, sharing = min(tokens * -(-group // size), sequences + (tokens * group - 1) // size), TILE[0] // size
-    splits = min(max(_BLOCKS // (count * kv_heads), 1), _MAX_SPLITS, -(-pages * page_size // (sharing * SIDE)))
+    splits = min(max(blocks // (count * kv_heads), 1), _MAX_SPLITS, -(-pages * page_size // (sharing * SIDE)))
     table = jnp.stack(tiles(batch.starts * group, lengths * group, size, jnp.arange(count)))
     parts, scalars = splits * sharing, jnp.stack([jnp.int32(layer), jnp.int32(scoring.window)])
     whole = parts == 1 and scoring.sinks is None

@@ -10,13 +10,14 @@ import numpy as np
 
 from jaxllm.kernels import kv
 from jaxllm.kernels.formats import Format, Layout
-from jaxllm.kernels.interface import Batch, Matrix, Scoring
+from jaxllm.kernels.interface import SMALL_STEP, Batch, Matrix, Scoring
 from jaxllm.kernels.pallas.attention import paged_attention
 from jaxllm.kernels.pallas.linear import fused_grouped, fused_linear
 from jaxllm.kernels.pallas.prompt import prompt_attention
 from jaxllm.kernels.xla import XlaKernels
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2}  # of any token's relative error. TF32 gives 3e-4, and so fails
+_FEW_BLOCKS = 8  # so that blocks loop over a small matrix, as they do over a model's
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class LinearCase:
     def error(self, platform: str) -> float:
         inputs = *self._inputs(platform), 1, (live := self.tokens - 3)
         twin = jax.jit(XlaKernels(platform).linear)
-        return _error(fused_linear(*inputs, interpret=platform == "cpu"), twin(*inputs), live)
+        return _error(fused_linear(*inputs, interpret=platform == "cpu", blocks=_FEW_BLOCKS), twin(*inputs), live)
 
     def _inputs(self, platform: str) -> tuple[np.ndarray, Matrix]:
         rng, twin, layout = np.random.default_rng(0), XlaKernels(platform), Layout(self.format, 200, self.columns)
@@ -46,7 +47,8 @@ class GroupedCase(LinearCase):
         """Every token chooses the last matrix, and one of the others or none."""
         chosen = np.stack([np.arange(self.tokens) % 3 - 1, np.full(self.tokens, 2)], axis=1).astype(np.int32)
         inputs, twin = (*self._inputs(platform), chosen, 3), jax.jit(XlaKernels(platform).grouped, static_argnums=3)
-        return _error(fused_grouped(*inputs, interpret=platform == "cpu"), twin(*inputs), self.tokens)
+        found = fused_grouped(*inputs, interpret=platform == "cpu", blocks=_FEW_BLOCKS)
+        return _error(found, twin(*inputs), self.tokens)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class AttentionCase:
         """A long context that decodes, a new prompt, a later chunk of one and padding; then with ALiBi and a window."""
         rng, twin = np.random.default_rng(0), jax.jit(XlaKernels(platform).attend)
         fused = functools.partial(prompt_attention if self.cudnn else paged_attention, interpret=platform == "cpu")
+        if self.tokens > SMALL_STEP and not self.cudnn:  # a model's large steps have too many tiles to split contexts
+            fused = functools.partial(fused, blocks=1)
         spans = [range(300, 301), range(self.tokens - 8), range(61, 66), range(0)]
         starts, width = np.cumsum([0, *map(len, spans)], dtype=np.int32), max(span.stop for span in spans) // 16 + 1
         positions = np.array([*(position for span in spans for position in span), 0, 0], np.int32)

@@ -17,7 +17,7 @@ from jaxllm.kernels.xla import XlaKernels
 
 log = logging.getLogger(__name__)
 
-gave_way: dict[LinearCase | AttentionCase, str] = {}  # the kernels that failed in this process, at any size, and how
+gave_way: set[str] = set()  # the kernels that failed, at any size, in this process or another of its mesh
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class PallasKernels(XlaKernels):
     def _may_use(self, case: LinearCase | AttentionCase) -> bool:
         if not self.checked:
             return True
-        kernel = replace(case, tokens=0) if isinstance(case, AttentionCase) else replace(case, tokens=0, columns=0)
+        kernel = str(replace(case, tokens=0) if isinstance(case, AttentionCase) else replace(case, tokens=0, columns=0))
         if kernel not in gave_way and (found := fault(case, self.platform)):
-            gave_way[kernel] = found
+            gave_way.add(kernel)
             log.warning("The fused kernel for %s %s. A slower kernel is used in its place.", case, found)
         return kernel not in gave_way
 

@@ -9,10 +9,9 @@ from jax import lax
 from jaxllm.kernels.formats import Format
 from jaxllm.kernels.groups import inputs_of, sort_choices
 from jaxllm.kernels.interface import Matrix
-from jaxllm.kernels.pallas.warps import LOAD_BYTES, SIDE, TILE, Warps, Write, run_length, warps_for
+from jaxllm.kernels.pallas.warps import BLOCKS, LOAD_BYTES, SIDE, TILE, Warps, Write, run_length, warps_for
 from jaxllm.kernels.xla import dequantize, in_packed_order, tiles
 
-_BLOCKS = 512  # several for each multiprocessor; with fewer, the columns are split too
 _NEIGHBOURS = 4  # threads that read one row
 
 
@@ -20,22 +19,27 @@ def tile_tokens(tokens: int) -> int:
     return SIDE // 2 if tokens <= SIDE // 2 else SIDE if tokens <= SIDE else 4 * SIDE
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
-def fused_linear(x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array, interpret: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("interpret", "blocks"))
+def fused_linear(
+    x: jax.Array, weight: Matrix, layer: jax.Array, live: jax.Array, interpret: bool, blocks: int = BLOCKS
+) -> jax.Array:
     size = tile_tokens(len(x))
     firsts = jnp.arange(0, len(x), size)
     table = jnp.stack([jnp.full_like(firsts, layer), firsts, jnp.minimum(firsts + size, live)])
-    return _products(x, weight, table, size, interpret, padding_too=True)
+    return _products(x, weight, table, size, interpret, blocks, padding_too=True)
 
 
-@functools.partial(jax.jit, static_argnames=("most", "interpret"))
-def fused_grouped(x: jax.Array, weight: Matrix, chosen: jax.Array, most: int, interpret: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("most", "interpret", "blocks"))
+def fused_grouped(
+    x: jax.Array, weight: Matrix, chosen: jax.Array, most: int, interpret: bool, blocks: int = BLOCKS
+) -> jax.Array:
     """The choices are sorted by their matrix, and each matrix's are cut into tiles."""
     groups, size = sort_choices(chosen, most), grouped_tile_tokens(chosen.shape, most)
     count = min(chosen.size, len(groups.matrices) + chosen.size // size)
     group, firsts, counts = tiles(groups.starts, jnp.diff(groups.starts), size, jnp.arange(count))
     table = jnp.stack([groups.matrices[group], firsts, firsts + counts])
-    found = _products(inputs_of(x, groups.order, chosen.shape[1]), weight, table, size, interpret, padding_too=False)
+    x = inputs_of(x, groups.order, chosen.shape[1])
+    found = _products(x, weight, table, size, interpret, blocks, padding_too=False)
     return jnp.where(chosen[..., None] < 0, 0, found[jnp.argsort(groups.order)].reshape(*chosen.shape, -1))
 
 
@@ -46,7 +50,7 @@ def grouped_tile_tokens(choices: tuple[int, ...], most: int) -> int:
 
 
 def _products(
-    x: jax.Array, weight: Matrix, table: jax.Array, size: int, interpret: bool, padding_too: bool
+    x: jax.Array, weight: Matrix, table: jax.Array, size: int, interpret: bool, blocks: int, padding_too: bool
 ) -> jax.Array:
     """`table` is [3, tiles]: each one's matrix, its first row of x, and the row after its last, at most `size` on.
 
@@ -61,7 +65,7 @@ def _products(
     x = jnp.pad(x, ((0, 0), (0, 0), (0, -units % (SIDE * run))))
     x = x.reshape(*x.shape[:2], -1, _NEIGHBOURS * run).transpose(1, 2, 0, 3)
     grid = -(-rows // (bands * TILE[0])), table.shape[1]  # tokens last, so neighbours share weights in L2
-    turns = -(-pieces // -(-_BLOCKS // (grid[0] * grid[1])))
+    turns = -(-pieces // -(-blocks // (grid[0] * grid[1])))
     splits = -(-pieces // turns)
     kernel = functools.partial(
         _kernel, format=format, size=size, bands=bands, turns=turns, pieces=pieces, padding_too=padding_too
@@ -120,7 +124,7 @@ def _kernel(
     inside = warps.iota(1) < size  # the compiler sees from this that half a tile needs half the work
     columns = [first + at + warps.iota(1) for at in offsets]
     return [
-        Write(0, (split, token, row), total, inside & inside & (token < written) & (row < row_count))
+        Write(0, (split, token, row), total, inside & (token < written) & (row < row_count))
         for row, own in zip(rows, totals, strict=True)
         for token, total in zip(columns, own, strict=True)
     ]

@@ -19,6 +19,7 @@ from jaxllm.kernels.xla import einsum
 WARPS, SIDE = 4, 16
 TILE = WARPS * SIDE, SIDE
 LOAD_BYTES = 16  # the most that a thread reads at once
+BLOCKS = 512  # a few for each multiprocessor. A launch that would have fewer also splits what its blocks loop over
 
 Index = Sequence[jax.Array | int]  # a scalar or a tile for each axis of an array
 

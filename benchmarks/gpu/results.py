@@ -1,6 +1,7 @@
 """The results file: a report as JSON, replaced whole as each row ends."""
 
 import json
+from collections.abc import Container
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -28,11 +29,21 @@ class Results:
 
     def add(self, row: Row) -> None:
         own = make_report([row])
-        rows = list({each.name: each for each in (*self.report.rows, *own.rows)}.values())
-        self.report = replace(own, passed=all(each.status != "failed" for each in rows), rows=rows)
-        for name, text in ((NAME, json.dumps(asdict(self.report), indent=1)), ("summary.md", summary(self.report))):
-            (part := self.folder / f"{name}.part").write_text(text + "\n")
-            part.replace(self.folder / name)
+        self._save(own, list({each.name: each for each in (*self.report.rows, *own.rows)}.values()))
         rate = f"{rate:,.1f} tokens/s" if (rate := row.figures.get("tokens_per_second")) else ""
         said = rate or own.rows[0].detail.partition("\n")[0][:200]
         print(f"{row.status:7} {row.seconds:4.0f} s  {row.name}  {said}".rstrip(), flush=True)
+
+    def drop(self, names: Container[str]) -> None:
+        self._save(self.report, [row for row in self.report.rows if row.name not in names])
+
+    def changes(self) -> list[str]:
+        """The versions and variables that differ from those of the rows so far."""
+        then, now = (each.versions | each.settings for each in (self.report, make_report([])))
+        return [name for name in then | now if then.get(name) != now.get(name)]
+
+    def _save(self, like: Report, rows: list[Row]) -> None:
+        self.report = replace(like, passed=all(row.status != "failed" for row in rows), rows=rows)
+        for name, text in ((NAME, json.dumps(asdict(self.report), indent=1)), ("summary.md", summary(self.report))):
+            (part := self.folder / f"{name}.part").write_text(text + "\n")
+            part.replace(self.folder / name)

@@ -18,7 +18,7 @@ from jaxllm.cli.checks import suite
 from jaxllm.cli.checks.parts import Row, Task, run_parts
 from jaxllm.cli.checks.privacy import scrub
 
-_CHECKS_SHARE = 0.3  # of the time, so that slow or hanging checks leave some for the speeds
+_CHECKS_SHARE = 0.3  # of the time, after which no check begins until the speeds are done
 _ANY_CARD = {"kernels": "pallas", "count": 1}
 
 
@@ -38,21 +38,25 @@ def main(arguments: list[str]) -> int:
     if unknown := [pattern for pattern in args.only if not any(_matches(name, pattern) for name in names)]:
         raise SystemExit(f"--only has {unknown[0]!r}, which names no row on this machine; --list shows a card's")
 
-    def left(tasks: Iterable[Task], again: bool = False) -> list[Task]:
-        done = {row.name for row in kept.report.rows if not again}
+    if args.again:  # at once, so that no old figure passes for a new one if time runs out
+        kept.drop({task.name for task in _picked(args, _everything(args, devices))})
+
+    def left(tasks: Iterable[Task]) -> list[Task]:
+        done = {row.name for row in kept.report.rows}
         return [task for task in _picked(args, tasks) if task.name not in done]
 
     if not kept.report.figures("ceilings"):
         small = replace(suite.CEILINGS, arguments={"read_bytes": 1 << 24, "matrix": 256})
         run_parts([[small if args.small else suite.CEILINGS]], kept.add, deadline=deadline)
-    parts = [left(part, args.again) for part in _speed_parts(args, devices)]
-    checks_end = min(time.monotonic() + _CHECKS_SHARE * args.seconds, deadline) if any(parts) else deadline
-    suite.run_shared(left(_checks(args, devices), args.again), devices, kept.add, deadline=checks_end)
+    parts = [left(part) for part in _speed_parts(args, devices)]
+    last_start = time.monotonic() + _CHECKS_SHARE * args.seconds
+    suite.run_shared(left(_checks(args, devices)), devices, kept.add, deadline=deadline, last_start=last_start)
     run_parts(parts, kept.add, deadline=deadline, variables={})
     suite.run_shared(left(_checks(args, devices)), devices, kept.add, deadline=deadline)
     print(f"\n{summary(kept.report)}\n")
     if missing := left(_everything(args, devices)):
-        print(f"Time ran out with {len(missing)} rows left, from {missing[0].name}. Run it again to go on.")
+        more = "Run it without --again" if args.again else "Run it again"
+        print(f"Time ran out with {len(missing)} rows left, from {missing[0].name}. {more} to go on.")
     print(f"The results are in {args.out}.")
     return 0 if kept.report.passed else 1
 
@@ -63,7 +67,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--out", type=Path, default=Path("gpu-results"), help="the results' folder, which a later run goes on with")
     add("--seconds", type=float, default=540, help="stop after so long; by default %(default)s")
     add("--only", nargs="+", default=["*"], metavar="PATTERN", help="rows to run, such as kernel or 'speed/*/int4'")
-    add("--again", action="store_true", help="also run rows that have a result")
+    add("--again", action="store_true", help="drop these rows' results, and run them anew")
     add("--list", action="store_true", help="only print the rows' names, in their order")
     add("--summary", type=Path, metavar="FILE", help=f"only print the tables of a {results.NAME}")
     add("--small", action="store_true", help="tiny models, which a CPU can run")
@@ -88,7 +92,9 @@ def _start(args: argparse.Namespace, kept: results.Results, deadline: float) -> 
     if before and any(before.get(name) != devices[name] for name in ("kind", "small")):
         size = "with" if before.get("small") else "without"
         raise SystemExit(f"{args.out} has results of a {before['kind']}, {size} --small; name another folder in --out")
-    kept.add(replace(found[0], figures=devices))
+    if changes := kept.changes():
+        raise SystemExit(f"{args.out} has results with another {changes[0]}; name another folder in --out")
+    kept.add(replace(found[0], figures=devices | {"rows": len(_everything(args, devices))}))
     return devices
 
 

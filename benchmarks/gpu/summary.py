@@ -20,8 +20,10 @@ def summary(report: Report) -> str:
         if (times := row.figures.get("longest"))
     ]
     header = "Model", "Weights", "Work", "Tokens/s", "Share", "Target", "XLA twin", PEER
+    planned, done = report.figures("devices").get("rows", 0), sum("/" in row.name for row in report.rows)
     return "\n".join(
         [
+            *[f"**Only {done} of {planned} rows have run.**\n"] * (done < planned),
             markdown(report),
             *table("Skipped", ("Row", "Reason"), skipped),
             *table("The longest operations of each profile", ("Profile", "Milliseconds"), longest),

@@ -32,21 +32,31 @@ def test_a_run_goes_on_from_its_results_and_a_crash_costs_one_row(tmp_path, caps
         return [[crash if task.name == crash.name else task for task in part] for part in speed_parts(*arguments)]
 
     monkeypatch.setattr(run, "speed_parts", with_a_crash)
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
     earlier, done = results.Results(tmp_path), Row("speed/mixture/int4/decode-1/auto", figures={"tokens_per_second": 7})
     earlier.add(Row("ceilings", figures={"bytes_per_second": 1e10, "operations_per_second": 1e11}))
     earlier.add(done)
     picked = done.name, "speed/mixture/int4/*prefill/auto", "speed/mixture/int4/long-decode/auto", "profile/mix*/int4"
-    assert run.main(["--small", f"--out={tmp_path}", "--only", *picked]) == 1
+    beside = "speed/llama/bfloat16/decode-1/xla", "speed/llama/bfloat16/decode-1/transformers", "kernel/*/portable"
+    flags = "--small", f"--out={tmp_path}", "--only"
+    assert run.main([*flags, *picked, *beside]) == 1
 
     rows = results.read(tmp_path / results.NAME).rows
-    assert done in rows and [row.status for row in rows[3:]] == ["failed", *["ok"] * 4]
+    assert done in rows and sorted(row.status for row in rows[3:]) == ["failed", *["ok"] * 7]
     capsys.readouterr()
     assert run.main(["--summary", str(tmp_path / results.NAME)]) == 1
     text = capsys.readouterr().out
     assert text == (tmp_path / "summary.md").read_text() and "crashed: Segmentation fault" in text
-    assert text.count("% of bandwidth") == text.count("% of matmul rate") == 1
+    assert text.count("% of bandwidth") == text.count("% of matmul rate") == 1 and text.startswith("**Only 9 of ")
     with zipfile.ZipFile(tmp_path / "profiles.zip") as archive:
         assert "plugins/profile/mixture-int4-prefill/card.xplane.pb" in archive.namelist()
+
+    monkeypatch.setattr(run, "_start", lambda *_: rows[2].figures)
+    assert run.main([*flags, done.name, "--again", "--seconds=1e-9"]) == 1
+    assert "Time ran out with 1 rows left" in capsys.readouterr().out
+    assert results.read(tmp_path / results.NAME).rows == [row for row in rows if row != done]
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.5")
+    assert results.Results(tmp_path).changes() == ["XLA_CLIENT_MEM_FRACTION"]
 
 
 @pytest.mark.slow

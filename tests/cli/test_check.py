@@ -52,6 +52,12 @@ def test_a_task_that_the_deadline_cuts_short_has_no_row():
     assert rows == []
 
 
+def test_a_hang_that_began_in_time_gets_its_row():
+    rows = []
+    run_parts([[fault("hang", seconds=0.6), fault("pid")]], rows.append, last_start=time.monotonic() + 0.5)
+    assert [(row.name, row.status) for row in rows] == [("hang", "failed")]
+
+
 def test_the_report_survives_a_crash_and_tells_nothing_private(monkeypatch):
     tasks = [fault("segfault"), fault("refuse"), next(suite.model_tasks(CARDS, "auto"))]
     monkeypatch.setattr(suite, "model_tasks", lambda *_: tasks)
@@ -75,6 +81,16 @@ def test_free_text_loses_names_addresses_and_folders(monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "box7.lab.example")
     text = 'ada@box7 (10.1.2.3) read https://u:pw@host/x?sig=1 in "/data/ada/env/jax/_src/api.py": adapter int8/int4'
     assert scrub(text) == '<hidden>@<hidden> (<hidden>) read <hidden> in ".../jax/_src/api.py": adapter int8/int4'
+    monkeypatch.syspath_prepend("/mnt/c/Users/Ada Lovelace/code")
+    text = "/mnt/c/Users/Ada Lovelace/code/jaxllm/x.py:12 to [2001:db8::17]:1234 and node7.corp.example:80, of f32[2:4]"
+    assert scrub(text) == ".../jaxllm/x.py:12 to <hidden> and <hidden>, of f32[2:4]"
+
+
+def test_a_kernel_that_gave_way_fails_its_model(monkeypatch):
+    monkeypatch.setattr(models, "gave_way", {"LinearCase(format=int4)"})
+    monkeypatch.setattr(models, "_cpu", lambda: None)
+    found = models.compare("llama", prompt_tokens=4, max_step_tokens=4)
+    assert found["status"] == "failed" and "LinearCase(format=int4)" in found["detail"]
 
 
 def test_a_card_that_jax_cannot_see_is_a_failure(monkeypatch):

@@ -11,8 +11,11 @@ import sys
 import traceback
 from typing import Any
 
+from jaxllm.cluster.launch import die_with_parent
+
 
 def main() -> None:
+    die_with_parent()  # or it would hold the card until its task ends
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints goes to the log
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -14,6 +14,7 @@ from jaxllm.cli.checks.parts import Child, Task
 from jaxllm.cli.checks.tiny import write_tiny
 from jaxllm.engine.outputs import Completion
 from jaxllm.engine.sampling import Sampling
+from jaxllm.kernels.pallas.kernels import gave_way
 
 # Of a token's logits, relative to their size. For quantized weights, a CPU also rounds the activations to bytes.
 TOLERANCES = {"float32": 1e-4, "auto": 5e-2, "quantized": 1e-1}
@@ -34,6 +35,8 @@ def compare(model: str, prompt_tokens: int = 190, **options: Any) -> dict[str, A
             prompts = [rng.integers(llm.config.vocab_size, size=size).tolist() for size in (prompt_tokens, 37, 5)]
             logits, answers = llm.logits(prompts[0]), llm.generate(prompts, sampling=samplings, progress=False)
             kernels, mixture = llm._runner.description.kernels, llm.config.mixture
+        if gave_way:  # the tokens would be right, but from a twin
+            return {"status": "failed", "detail": f"a fused kernel failed its check: {', '.join(sorted(gave_way))}"}
         texts = [answer.prompt_token_ids + answer.token_ids for answer in answers]
         arguments = {"folder": folder, "quantize": options.get("quantize"), "texts": texts}
         if (row := cpu.run(Task("reference", f"{__name__}:reference", arguments))).status != "ok":

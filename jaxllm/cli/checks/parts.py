@@ -94,15 +94,22 @@ def run_parts(
     at_once: int = 1,
     deadline: float = math.inf,
     variables: Mapping[str, str] = SHARING,
+    last_start: float = math.inf,
 ) -> None:
-    """`record` gets each row as it ends. A task that the `deadline`, a time.monotonic(), cuts short has no row."""
+    """`record` gets each row as it ends. A task that the `deadline`, a time.monotonic(), cuts short has no row.
+
+    None begins after `last_start`.
+    """
     stopped, turn = threading.Event(), threading.Lock()
+
+    def may_start() -> bool:
+        return not stopped.is_set() and time.monotonic() < min(last_start, deadline)
 
     def run(part: Sequence[Task]) -> None:
         left = list(part)
-        while left and not stopped.is_set() and time.monotonic() < deadline:
+        while left and may_start():
             with contextlib.closing(Child(variables)) as child:
-                while left and not stopped.is_set():
+                while left and may_start():
                     row = child.run(left.pop(0), max(deadline - time.monotonic(), 0.01))
                     if row.status == "failed" and (stopped.is_set() or time.monotonic() >= deadline):
                         return

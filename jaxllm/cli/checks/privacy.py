@@ -5,10 +5,12 @@ import getpass
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 _PRIVATE = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH|ADDRESS|COORDINATOR|PROXY", re.IGNORECASE)
-_PLACES = re.compile(r"\w+://\S+|\b\d{1,3}(?:\.\d{1,3}){3}\b|\b(?:GPU|MIG)-[0-9a-f-]{8,}")
+_ADDRESSES = r"\b\d{1,3}(?:\.\d{1,3}){3}\b|\[[0-9a-f]*:[0-9a-f:]*\]:\d+|\b[\w-]+(?:\.[\w-]+){2,}:\d+"
+_PLACES = re.compile(rf"\w+://\S+|{_ADDRESSES}|\b(?:GPU|MIG)-[0-9a-f-]{{8,}}")
 _FOLDERS = re.compile(r"(?<![\w.>)\]])~?(?:/[^\s/\"',:]+)+/")
 _PACKAGE = re.compile(r".*/((?:jaxllm|jax|jaxlib|flax)/.*)")
 
@@ -18,6 +20,8 @@ def scrub(text: str) -> str:
     for name, value in os.environ.items():
         if _PRIVATE.search(name) and len(value) >= 6:
             text = text.replace(value, "<hidden>")
+    for folder in (sys.prefix, *sys.path):  # in a traceback. A space would end the path
+        text = text.replace(folder, folder.replace(" ", "_"))
     names = [platform.node(), platform.node().partition(".")[0]]
     with contextlib.suppress(KeyError, OSError, RuntimeError):  # a container's user may have no name or home
         if len(home := str(Path.home())) > 1:

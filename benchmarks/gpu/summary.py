@@ -34,6 +34,7 @@ def summary(report: Report) -> str:
 
 def _speeds(report: Report) -> Iterator[list[str]]:
     rows, ceilings = {row.name: row for row in report.rows}, report.figures("ceilings")
+    targets = {} if report.figures("devices").get("small") else TARGETS
 
     def share(row: Row | None) -> tuple[float, str] | None:
         known = [name for name in _CEILINGS if row and name in row.figures and name in ceilings]
@@ -42,7 +43,7 @@ def _speeds(report: Report) -> Iterator[list[str]]:
     for model, format, work in product(MODELS, FORMATS, (ALONE[0], *TOGETHER, *ALONE[1:])):
         ours, twin, peer = (rows.get(f"speed/{model}/{format}/{work}/{runs}") for runs in ("auto", "xla", PEER))
         if ours or twin or peer:
-            reached, target = share(ours), TARGETS.get((format, work))
+            reached, target = share(ours), targets.get((format, work))
             yield [
                 *(model, format, work, _rate(ours)),
                 "{:.0%} of {}".format(*reached) if reached else "",

@@ -48,6 +48,7 @@ def test_a_run_goes_on_from_its_results_and_a_crash_costs_one_row(tmp_path, caps
     text = capsys.readouterr().out
     assert text == (tmp_path / "summary.md").read_text() and "crashed: Segmentation fault" in text
     assert text.count("% of bandwidth") == text.count("% of matmul rate") == 1 and text.startswith("**Only 9 of ")
+    assert "60%: m" not in text  # tiny models have no targets
     with zipfile.ZipFile(tmp_path / "profiles.zip") as archive:
         assert "plugins/profile/mixture-int4-prefill/card.xplane.pb" in archive.namelist()
 

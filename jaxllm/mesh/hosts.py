@@ -18,7 +18,6 @@ from jaxllm.mesh.net.peers import Culprit, Peers
 T = TypeVar("T")
 
 _URL = re.compile(r"""\b\w+://\S*[^\s'",;:.)]""")  # without the punctuation that follows it
-_KEPT = {kind.code: kind for kind in (OutOfMemory, InvalidArgument)}  # any other error reaches the rest as Unavailable
 
 
 def describe_error(error: BaseException) -> str:
@@ -60,13 +59,13 @@ class Hosts:
         try:
             result = action()
         except BaseException as error:  # Ctrl-C too, or the others would wait for ever
-            code = next((code for code, kind in _KEPT.items() if isinstance(error, kind)), "")
-            self.gather([code, describe_error(error)])
+            self.gather([isinstance(error, InvalidArgument) and error.code, describe_error(error)])
             raise
         for process, failure in zip(self.processes, self.gather(None), strict=True):
             if failure:
-                code, reason = failure
-                raise _KEPT.get(code, Unavailable)(f"process {process} failed: {reason}") from Culprit(process, reason)
+                invalid, reason = failure
+                kind = OutOfMemory if invalid == OutOfMemory.code else InvalidArgument if invalid else Unavailable
+                raise kind(f"process {process} failed: {reason}") from Culprit(process, reason)
         return result
 
     def check_same(self, facts: Mapping[str, Any], way_out: str) -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxllm.base.errors import InvalidArgument, Unavailable
+from jaxllm.base.errors import InvalidArgument, OutOfMemory, Unavailable
 from jaxllm.cluster.child import _time_limit
 from jaxllm.cluster.launch import free_port
 from jaxllm.cluster.messages import Failed, Unreachable, failure
@@ -29,6 +29,22 @@ def test_a_failure_that_all_hear_of_is_blamed_on_its_process(monkeypatch):
         hosts.Hosts((0, 1)).together(lambda: None)
     assert failure(caught.value) == Failed("no such folder", invalid=True, culprit=1)
     assert failure(Unavailable("process 1 failed: or so a file's name says")).culprit is None
+
+
+@pytest.mark.parametrize(
+    ("own", "heard"), [(OutOfMemory, OutOfMemory), (InvalidArgument, InvalidArgument), (KeyError, Unavailable)]
+)
+def test_the_others_hear_what_kind_of_failure_it_was(monkeypatch, own, heard):
+    def fail():
+        raise own("why")
+
+    sent = []
+    monkeypatch.setattr(hosts.Hosts, "gather", lambda self, value: sent.append(value) or [None, sent[0]])
+    with pytest.raises(own):
+        hosts.Hosts((0, 1), 1).together(fail)
+    with pytest.raises(heard, match="process 1 failed") as caught:
+        hosts.Hosts((0, 1)).together(lambda: None)
+    assert type(caught.value) is heard
 
 
 def test_a_late_runner_reports_itself_unless_it_waits_for_another(monkeypatch):

@@ -34,12 +34,12 @@ def main(arguments: list[str]) -> int:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")  # as the jaxllm commands have it
     deadline, kept = began + args.seconds, results.Results(args.out)
     devices = _start(args, kept, deadline)
-    names = [task.name for task in _everything(args, devices)]
-    if unknown := [pattern for pattern in args.only if not any(_matches(name, pattern) for name in names)]:
+    everything = _everything(args, devices)
+    if unknown := [pattern for pattern in args.only if not any(_matches(task.name, pattern) for task in everything)]:
         raise SystemExit(f"--only has {unknown[0]!r}, which names no row on this machine; --list shows a card's")
 
     if args.again:  # at once, so that no old figure passes for a new one if time runs out
-        kept.drop({task.name for task in _picked(args, _everything(args, devices))})
+        kept.drop({task.name for task in _picked(args, everything)})
 
     def left(tasks: Iterable[Task]) -> list[Task]:
         done = {row.name for row in kept.report.rows}
@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> int:
     run_parts(parts, kept.add, deadline=deadline, variables={})
     suite.run_shared(left(_checks(args, devices)), devices, kept.add, deadline=deadline)
     print(f"\n{summary(kept.report)}\n")
-    if missing := left(_everything(args, devices)):
+    if missing := left(everything):
         more = "Run it without --again" if args.again else "Run it again"
         print(f"Time ran out with {len(missing)} rows left, from {missing[0].name}. {more} to go on.")
     print(f"The results are in {args.out}.")

@@ -23,9 +23,13 @@ class Report:
 
 def make_report(rows: Iterable[Row]) -> Report:
     """Of this machine, with nothing private in it."""
-    rows = [replace(row, detail=scrub(row.detail), warnings=list(map(scrub, row.warnings))) for row in rows]
+    rows = list(map(scrubbed, rows))
     settings = {name: scrub_setting(name, value) for name, value in machine.settings().items()}
     return Report(all(row.status != "failed" for row in rows), machine.versions(), settings, rows)
+
+
+def scrubbed(row: Row) -> Row:
+    return replace(row, detail=scrub(row.detail), warnings=list(map(scrub, row.warnings)))
 
 
 def markdown(report: Report, more: Iterable[str] = ()) -> str:

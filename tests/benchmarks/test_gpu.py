@@ -42,7 +42,7 @@ def test_a_run_goes_on_from_its_results_and_a_crash_costs_one_row(tmp_path, caps
     assert run.main([*flags, *picked, *beside]) == 1
 
     rows = results.read(tmp_path / results.NAME).rows
-    assert done in rows and sorted(row.status for row in rows[3:]) == ["failed", *["ok"] * 7]
+    assert done in rows and [row.status for row in rows[3:]] == [*["ok"] * 3, "failed", *["ok"] * 4]
     capsys.readouterr()
     assert run.main(["--summary", str(tmp_path / results.NAME)]) == 1
     text = capsys.readouterr().out

@@ -22,14 +22,9 @@ REQUESTS = workload(4, 80)
 REQUESTS[3][1]["regex"] = r"([0-9]{2} (fox|dog), )+\.{999}"  # it has forced tokens, and runs to its length
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=["native", pytest.param("xla", marks=pytest.mark.slow)])
 def links(request):
     return f"--links={request.param}"
-
-
-def pytest_generate_tests(metafunc):
-    both = ["native", pytest.param("xla", marks=pytest.mark.slow)]
-    metafunc.parametrize("links", both, indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")
